@@ -1,0 +1,95 @@
+"""Columns that grow at the end and expire from the front, optionally with a look-up by key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stream_bandit.columns.kernel import Array, Arrays, kernel
+
+_WRAP = 0xFFFFFFFF
+
+
+class Fifo:
+    """Each column is one contiguous array, so kernels read it directly. A large one wastes a fifth at most."""
+
+    def __init__(self, dtypes: Mapping[str, Any]) -> None:
+        self._columns = {name: np.empty(0, dtype) for name, dtype in dtypes.items()}
+        self._start = self._end = self._capacity = 0
+        self.dropped = 0  # A row's position plus this is a serial number that never changes.
+
+    def __len__(self) -> int:
+        return self._end - self._start
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name][self._start : self._end]
+
+    def append(self, count: int, values: Mapping[str, Any]) -> None:
+        if self._end + count > self._capacity:
+            self._make_room(len(self) + count)
+        for name, value in values.items():
+            self._columns[name][self._end : self._end + count] = value
+        self._end += count
+
+    def drop_first(self, count: int) -> None:
+        self._start += count
+        self.dropped += count
+
+    def _make_room(self, needed: int) -> None:
+        size = len(self)
+        if not 0.3 * self._capacity <= needed <= 0.9 * self._capacity:
+            self._capacity = needed + max(needed // 4, min(needed, 65_536), 64)
+        for name, old in self._columns.items():
+            new = old if len(old) == self._capacity else np.empty(self._capacity, old.dtype)
+            new[:size] = old[self._start : self._end]
+            self._columns[name] = new
+        self._start, self._end = 0, size
+
+
+@kernel
+def newest_in_chain(heads: Array, dropped: int, size: int, key: np.uint64) -> int:
+    """The newest row that may hold the key, or -1. Follow `older_in_chain` from it, comparing keys."""
+    row = (int(heads[key & np.uint64(len(heads) - 1)]) - dropped - 1) & _WRAP
+    return row if row < size else -1
+
+
+@kernel
+def older_in_chain(links: Array, row: int) -> int:
+    """The next older row that may hold the same key. A negative number ends the chain."""
+    return row - int(links[row]) if links[row] else -1
+
+
+@kernel
+def _link(heads: Array, links: Array, keys: Array, dropped: int, first: int) -> None:
+    for row in range(first, len(keys)):
+        older = newest_in_chain(heads, dropped, row, keys[row])
+        links[row] = row - older if older >= 0 else 0
+        heads[keys[row] & np.uint64(len(heads) - 1)] = (dropped + row + 1) & _WRAP
+
+
+class KeyedFifo(Fifo):
+    """Rows of one hash bucket are chained newest first, so a chain ends by itself where rows have expired."""
+
+    def __init__(self, dtypes: Mapping[str, Any]) -> None:
+        super().__init__({"key": np.uint64, "link": np.uint32, **dtypes})
+        self.heads = np.zeros(1024, np.uint32)
+
+    def append(self, count: int, values: Mapping[str, Any]) -> None:
+        first = len(self)
+        super().append(count, values)
+        if len(self) > 1.5 * len(self.heads):
+            self.heads = np.zeros(1 << int(len(self) / 1.5).bit_length(), np.uint32)
+            first = 0
+        _link(self.heads, self["link"], self["key"], self.dropped, first)
+
+    def chains(self) -> tuple[Array, Array, Array, int]:
+        """What a kernel needs to walk the chains: heads, links, keys and the count of dropped rows."""
+        return self.heads, self["link"], self["key"], self.dropped
+
+
+def take(columns: Arrays, rows: Array | slice) -> Arrays:
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def concatenate(batches: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}

@@ -1,0 +1,67 @@
+"""64-bit keys for text. Stored state holds these keys, so the function can never change."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit.columns.kernel import Array, kernel
+
+MISSING = np.uint64(0)
+
+
+@kernel
+def mix(word: Any) -> Any:
+    """SplitMix64's finaliser: a one-to-one scramble of a uint64, or of an array of them."""
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+@kernel
+def unit_interval(word: Any) -> Any:
+    """A key as a number in (0, 1), for draws that must repeat on every visit and every worker."""
+    return ((word >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+@kernel
+def _hash_slices(offsets: Array, data: Array) -> tuple[Array, Array]:
+    keys = np.empty(len(offsets) - 1, np.uint64)
+    sizes = np.empty(len(keys), np.int32)
+    for row in range(len(keys)):
+        start, end = offsets[row], offsets[row + 1]
+        state = mix(np.uint64(end - start) + np.uint64(0x9E3779B97F4A7C15))
+        for chunk in range(start, end, 8):
+            word = np.uint64(0)
+            for at in range(chunk, min(chunk + 8, end)):
+                word = (word << np.uint64(8)) | np.uint64(data[at])
+            state = mix(state ^ word)
+        keys[row] = max(state, np.uint64(1))
+        sizes[row] = end - start
+    return keys, sizes
+
+
+def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
+    """Each string's key (MISSING for a null) and its length in bytes."""
+    if not len(text):
+        return np.empty(0, np.uint64), np.empty(0, np.int32)
+    _, offset_buffer, data_buffer = text.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int32, len(text) + 1, 4 * text.offset)
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    # Numba would compile once more for buffers that happen to be writable.
+    offsets.flags.writeable = data.flags.writeable = False
+    keys, sizes = _hash_slices(offsets, data)
+    if text.null_count:
+        keys[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
+    return keys, sizes
+
+
+def keys_of(text: pa.StringArray | Sequence[str | None]) -> Array:
+    return keys_and_sizes(text if isinstance(text, pa.Array) else pa.array(text, pa.string()))[0]
+
+
+@lru_cache(maxsize=4096)
+def key_of(text: str) -> np.uint64:
+    return np.uint64(keys_of([text])[0])

@@ -1,0 +1,191 @@
+"""The engine's core, on batches. The Python API, the worker and backtests all drive this one class."""
+
+from collections import Counter
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from stream_bandit import limits
+from stream_bandit.columns.hashing import mix
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.key_index import group_equal
+from stream_bandit.columns.ragged import Ragged
+from stream_bandit.engine.batches import NO_AD, Choices, Clicks, Reason, Requests
+from stream_bandit.engine.catalog import Catalog
+from stream_bandit.engine.chooser import Chooser
+from stream_bandit.engine.clock import BEFORE_TIME, EventClock
+from stream_bandit.engine.features import FeatureEncoder
+from stream_bandit.engine.impressions import RETRY_MS
+from stream_bandit.engine.join import Join
+from stream_bandit.engine.schedule import FitSchedule
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
+from stream_bandit.policies import DEFAULT_POLICY, parse_policy
+
+HOLD_MS = 60_000  # how long a click waits for its request
+DEFAULT_WINDOW_S = 1800.0
+DEFAULT_FLOOR = 0.01
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    policy: str = DEFAULT_POLICY
+    window_s: float = Field(DEFAULT_WINDOW_S, ge=0.001, le=limits.MAX_WINDOW_S)
+    floor: float = Field(DEFAULT_FLOOR, ge=0, le=1)
+    seed: NonNegativeInt | None = None
+
+
+class Bandit:
+    def __init__(self, options: Options) -> None:
+        window_ms = round(options.window_s * 1000)
+        self.options = options
+        self.policy = parse_policy(options.policy)
+        self.rng = np.random.default_rng(options.seed)
+        self.catalog = Catalog()
+        self.ledger = Ledger()
+        self.memory: Arrays = {}
+        self.counts: Counter[str] = Counter()
+        self.encoder = FeatureEncoder()
+        self.clock = EventClock(window_ms)
+        self.join = Join(window_ms, self.catalog, self.counts, self._learn)
+        self.schedule = FitSchedule(window_ms)
+        self.chooser = Chooser(self.policy, options.floor, self.catalog, self.ledger)
+        self.follows_requests = True  # until the caller says how far clicks have been read
+
+    def decide(self, requests: Requests) -> Choices:
+        choices = Choices.none(len(requests), Reason.stale)
+        live = np.flatnonzero(~requests.stale)
+        if len(live):
+            self.join.impressions.check_room(len(live))
+            choices.put(live, self._decide_live(requests if len(live) == len(requests) else requests.take(live)))
+        self._count(choices)
+        return choices
+
+    def replay(self, requests: Requests, choices: Choices) -> None:
+        """Take in decisions that were made before, exactly as if they had just been made here."""
+        self._count(choices)
+        shown = np.flatnonzero((choices.ad != NO_AD) & (choices.reason <= Reason.floor.value))
+        if len(shown):
+            requests = requests.take(shown)
+            self.tick(requests.time)
+            self.open(requests, self.encoder.encode(requests), choices.take(shown))
+
+    def observe(self, clicks: Clicks, stamp: int | None = None) -> None:
+        """With a `stamp`, the caller decides by `join.held.release` when unmatched clicks stop waiting."""
+        if stamp is not None:
+            stamps = np.full(len(clicks), stamp)
+        elif self.clock.now == BEFORE_TIME:
+            stamps = np.minimum(clicks.time, np.sort(clicks.time)[(len(clicks) - 1) // 2] + self.join.window_ms)
+        else:
+            stamps = clicks.time.clip(self.clock.now, self.clock.now + self.join.window_ms)
+        rewarded = self.join.click(clicks, stamps)
+        if self.follows_requests and len(rewarded):
+            latest = int(np.sort(rewarded)[(len(rewarded) - 1) // 2])
+            if latest <= self.clock.now + self.join.window_ms:
+                self.join.clicks_through = max(self.join.clicks_through, latest)
+
+    def advance(self, clicks_through: int) -> None:
+        """Every click up to this time has been observed."""
+        self.follows_requests = False
+        self.join.clicks_through = clicks_through
+
+    def tick(self, request_times: Array) -> None:
+        before = self.clock.now
+        self.clock.observe(request_times)
+        if self.follows_requests and (self.clock.now > self.join.clicks_through or self.clock.now < before):
+            self.join.clicks_through = self.clock.now
+
+    def prepare(self, requests: int) -> Chooser:
+        """The chooser for the next so many requests, fitted again if enough has changed."""
+        if self.chooser.catalog_version != self.catalog.version:
+            self.chooser = Chooser(self.policy, self.options.floor, self.catalog, self.ledger)
+            self.schedule.catalog_changed()
+        if not self.chooser.model or self.schedule.is_due(requests, self.join.clicks_through):
+            self.settle()
+            horizon = self.schedule.begin(requests, self.chooser.evidence.ads, self.join.clicks_through)
+            self.chooser.fit(self.memory, horizon, self.rng)
+        self.schedule.count_requests(requests)
+        return self.chooser
+
+    def settle(self) -> None:
+        self.join.settle()
+        self.ledger.prune()
+
+    def open(self, requests: Requests, features: Ragged, choices: Choices) -> None:
+        """Count these ads as shown, and wait for their clicks."""
+        self.join.open(
+            {
+                "key": requests.key,
+                "time": requests.time,
+                "ad": choices.ad,
+                "propensity": choices.propensity,
+                "shard": requests.shard,
+                "marks": np.zeros(len(requests), np.uint8),
+                "feature_count": features.lengths.astype(np.uint8),
+                "features": features.values,
+            }
+        )
+
+    def _decide_live(self, requests: Requests) -> Choices:
+        self.tick(requests.time)
+        impressions = self.join.impressions
+        earlier = impressions.find_retried(requests.key, requests.time, requests.shard)
+        original = _first_of_repeats(requests)
+        repeated = original != np.arange(len(requests))
+        if earlier.max() < 0 and not repeated.any():
+            return self._decide_new(requests)
+
+        choices = Choices.none(len(requests), Reason.retry)
+        known = np.flatnonzero(earlier >= 0)
+        choices.ad[known] = impressions["ad"][earlier[known]]
+        choices.propensity[known] = impressions["propensity"][earlier[known]]
+        if len(new := np.flatnonzero((earlier < 0) & ~repeated)):
+            choices.put(new, self._decide_new(requests.take(new)))
+        again = np.flatnonzero((earlier < 0) & repeated)
+        choices.put(again, choices.take(original[again]))
+        choices.reason[again[choices.ad[again] != NO_AD]] = Reason.retry.value
+        return choices
+
+    def _decide_new(self, requests: Requests) -> Choices:
+        chooser = self.prepare(len(requests))
+        features = self.encoder.encode(requests)
+        choices = chooser.choose(chooser.eligibility(requests), features, self.rng)
+        shown = np.flatnonzero(choices.ad != NO_AD)
+        if len(shown) == len(requests):
+            self.open(requests, features, choices)
+        elif len(shown):
+            self.open(requests.take(shown), features.take(shown), choices.take(shown))
+        return choices
+
+    def _count(self, choices: Choices) -> None:
+        reasons = np.bincount(choices.reason, minlength=len(Reason)).tolist()
+        self.counts["requests"] += len(choices.reason) - reasons[Reason.retry]
+        self.counts["retries"] += reasons[Reason.retry]
+        self.counts["no_eligible_ad"] += reasons[Reason.no_eligible_ad]
+        self.counts["stale"] += reasons[Reason.stale]
+
+    def _learn(self, feedback: Feedback) -> None:
+        feedback.add_to(self.ledger)
+        self.policy.learn(feedback, self.ledger, self.memory)
+        if feedback.column != EXPOSURE:
+            self.ledger.books.add(feedback.ad_key, feedback.column, feedback.amount)
+        if feedback.column == CLICKS:
+            self.schedule.count_clicks(len(feedback.amount))
+        elif feedback.column == TRIES:
+            self.schedule.count_tries(len(feedback.amount))
+
+
+def _first_of_repeats(requests: Requests) -> Array:
+    """For each request, the row of the same batch that it retries, or its own."""
+    group, first = group_equal(requests.key ^ mix(requests.shard.astype(np.uint64)))
+    original: Array = first[group]
+    if len(first) < len(requests):
+        # An id used again after more than a minute starts afresh, and later repeats retry that use.
+        apart = np.flatnonzero(np.abs(requests.time - requests.time[original]) > RETRY_MS)
+        latest: dict[int, int] = {}
+        for row in apart.tolist():
+            previous = latest.get(group[row])
+            if previous is None or abs(requests.time[row] - requests.time[previous]) > RETRY_MS:
+                previous = latest[group[row]] = row
+            original[row] = previous
+    return original

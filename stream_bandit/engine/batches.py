@@ -1,0 +1,95 @@
+"""Requests and clicks as the engine takes them: columns of numbers, with text reduced to keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stream_bandit import limits
+from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.ragged import Ragged
+
+NO_AD = -1
+
+
+class Reason(IntEnum):
+    policy = 0
+    floor = 1
+    retry = 2
+    no_eligible_ad = 3
+    stale = 4
+
+
+REASON_NAMES = np.array([reason.name for reason in Reason], object)
+
+
+class Choices(NamedTuple):
+    ad: Array  # catalog slot, or NO_AD
+    propensity: Array  # 0 where there is no ad
+    reason: Array
+
+    @classmethod
+    def none(cls, rows: int, reason: Reason) -> "Choices":
+        return cls(np.full(rows, NO_AD, np.int32), np.zeros(rows), np.full(rows, reason.value, np.int8))
+
+    def take(self, rows: Array) -> "Choices":
+        return Choices(*(column[rows] for column in self))
+
+    def put(self, rows: Array, other: "Choices") -> None:
+        for column, values in zip(self, other, strict=True):
+            column[rows] = values
+
+
+@dataclass
+class _Batch:
+    key: Array  # of the request id
+    id_bytes: Array
+    time: Array
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def take(self, rows: Array) -> Self:
+        return type(self)(*(getattr(self, field.name).take(rows) for field in fields(self)))
+
+    def faults(self) -> Iterator[tuple[Array, str]]:
+        """Each way in which rows can be unusable: a mask of those rows, and the cause."""
+        yield self.id_bytes == 0, "request_id is empty"
+        yield self.id_bytes > limits.MAX_ID_BYTES, f"request_id is longer than {limits.MAX_ID_BYTES} bytes"
+
+
+@dataclass
+class Requests(_Batch):
+    shard: Array
+    stale: Array
+    placement: Array
+    user: Array  # MISSING where there is none
+    context_names: Ragged
+    context_values: Ragged  # MISSING where a request lacks the feature
+    number_names: Ragged  # MISSING where a request lacks the number
+    number_values: Ragged
+    restricted: Array  # whether `candidates` applies; an empty list allows no ad
+    candidates: Ragged
+    exclude: Ragged
+
+    def faults(self) -> Iterator[tuple[Array, str]]:
+        yield from super().faults()
+        for name, column, most in (
+            ("context", self.context_names, limits.MAX_FEATURES),
+            ("numbers", self.number_names, limits.MAX_FEATURES),
+            ("candidates", self.candidates, limits.MAX_CANDIDATES),
+            ("exclude", self.exclude, limits.MAX_CANDIDATES),
+        ):
+            if len(column.values) > most:
+                yield column.lengths > most, f"{name} has more than {most} entries"
+        if len(self.number_values.values) and not (finite := np.isfinite(self.number_values.values)).all():
+            rows = self.number_values.row_of_value[~finite]
+            yield np.bincount(rows, minlength=len(self)) > 0, "numbers holds NaN or infinity"
+
+
+@dataclass
+class Clicks(_Batch):
+    ad_key: Array  # MISSING where the click names no ad
+    receipt: Array  # the caller's own number for this click; the engine only hands it back

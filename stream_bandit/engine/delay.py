@@ -1,0 +1,68 @@
+"""Learns how long clicks take to arrive, and from that how much each impression counts so far."""
+
+import numpy as np
+
+from stream_bandit.columns.fifo import concatenate, take
+from stream_bandit.columns.hashing import mix, unit_interval
+from stream_bandit.columns.kernel import Array, Arrays
+
+# An impression's exposure rises through these levels as it ages, so it is visited a fixed number of times.
+# They are binary fractions: sums of them are exact, and a settled impression counts exactly 1.
+LEVELS = np.array([1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64]) / 64
+STEPS = np.diff(LEVELS, prepend=0.0)
+
+_SAMPLE = 4096
+_MEMORY_WINDOWS = 4
+
+
+class DelayCurve:
+    """Keeps a sample of rewarded clicks that leans toward recent impressions."""
+
+    def __init__(self, window_ms: int) -> None:
+        self._window_ms = window_ms
+        self._sample: Arrays = {name: np.empty(0, np.int64) for name in ("shown", "delay", "rank")}
+        self._fresh: list[Arrays] = []
+        self._fresh_clicks = 0
+        self.ages = np.full(len(LEVELS), window_ms, np.int64)  # at which each level is reached
+
+    def add(self, keys: Array, shown: Array, delay: Array) -> None:
+        # Rank ignores the delay, or the sample would favour quick clicks.
+        luck = -np.log(-np.log(unit_interval(mix(keys)))) * _MEMORY_WINDOWS * self._window_ms
+        self._fresh.append({"shown": shown, "delay": delay, "rank": shown + luck.astype(np.int64)})
+        self._fresh_clicks += len(keys)
+
+    def update(self, clicks_through: int) -> None:
+        if self._fresh_clicks <= len(self._sample["shown"]) // 16:
+            return
+        sample = concatenate([self._sample, *self._fresh])
+        self._sample = take(sample, np.argsort(sample["rank"], kind="stable")[-_SAMPLE:])
+        self._fresh, self._fresh_clicks = [], 0
+        clicks = len(self._sample["shown"])
+        # After n clicks, the next one is slower than all of them 1 time in n + 1.
+        self.ages = self.quantiles((LEVELS - STEPS / 2) * (clicks + 1) / clicks, clicks_through)
+
+    def quantiles(self, shares: Array, clicks_through: int) -> Array:
+        """The delay within which each share of clicks arrives; the window where nothing is known.
+
+        A young impression has shown only its short delays. Lynden-Bell's estimator allows for that: each
+        delay is compared only with clicks whose impressions were old enough to have shown it.
+        """
+        delays = np.sort(self._sample["delay"])
+        ages = np.sort(np.maximum(clicks_through - self._sample["shown"], self._sample["delay"]))
+        at_risk = np.arange(1, len(delays) + 1) - np.searchsorted(ages, delays)
+        # A risk set of one would declare every shorter delay impossible.
+        below = 1 - 1 / np.maximum(at_risk, np.sqrt(np.arange(1, len(delays) + 1)))
+        curve = np.append(np.cumprod(below[:0:-1])[::-1], 1.0)[: len(delays)]
+        found: Array = np.append(delays, self._window_ms)[np.searchsorted(curve, shares)]
+        return np.minimum(found, self._window_ms)
+
+    def state(self) -> Arrays:
+        fresh = np.array(self._fresh_clicks)
+        return {**concatenate([self._sample, *self._fresh]), "fresh": fresh, "ages": self.ages}
+
+    def load(self, state: Arrays) -> None:
+        clicks = {name: state[name] for name in self._sample}
+        self._fresh_clicks = int(state["fresh"])
+        settled = len(clicks["shown"]) - self._fresh_clicks
+        self._sample, self._fresh = take(clicks, slice(settled)), [take(clicks, slice(settled, None))]
+        self.ages = np.minimum(state["ages"], self._window_ms)

@@ -1,0 +1,153 @@
+"""Reduces a request's placement, context and numbers to a few uint32 features, in bounded memory."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_bandit.columns.hashing import MISSING, key_of, mix
+from stream_bandit.columns.kernel import Array, Arrays, kernel
+from stream_bandit.columns.ragged import Ragged
+from stream_bandit.engine.batches import Requests
+
+_VOCABULARY = 8192  # values of all names together; when full it starts again, and common values soon return
+_FREE_VALUES = 128  # a name's first values are admitted on sight
+_SIGHTINGS = 16  # later ones must come up this often among _VOCABULARY unknown values
+_NUMBER_NAMES = 128
+_NUMBER_SAMPLE = 512
+_NUMBER_BINS = (2, 8)  # The coarse split learns quickly, and the fine one follows a curve.
+_SIZE, _MISSES = range(2)
+
+
+def placement_name() -> np.uint64:
+    # No context key is spelled with a NUL, so a context entry called "placement" stays its own feature.
+    return key_of("\0placement")
+
+
+@kernel
+def feature_of(name: Any, value: Any) -> Any:
+    """The name's hash in the high half and the value's in the low, where 1 stands for any rare value."""
+    return ((name >> np.uint64(48)) << np.uint64(16)) | np.maximum(value >> np.uint64(48), np.uint64(2))
+
+
+@kernel
+def _admitted(feature: int, known: Array, per_name: Array, sightings: Array, counters: Array) -> int:
+    scrambled = int(np.int64(mix(np.uint64(feature)) >> np.uint64(1)))
+    bucket = scrambled % len(known)
+    while known[bucket] and known[bucket] != feature:
+        bucket = (bucket + 1) % len(known)
+    if known[bucket]:
+        return feature
+    name = (feature >> 16) % len(per_name)
+    if per_name[name] < _FREE_VALUES:
+        per_name[name] += 1
+    else:
+        counters[_MISSES] += 1
+        if counters[_MISSES] % _VOCABULARY == 0:
+            sightings[:] = 0
+        if sightings[scrambled % len(sightings)] < _SIGHTINGS:
+            sightings[scrambled % len(sightings)] += 1
+            return (feature & 0xFFFF0000) | 1
+        sightings[scrambled % len(sightings)] = 0
+    known[bucket] = feature
+    counters[_SIZE] += 1
+    if counters[_SIZE] == _VOCABULARY:
+        known[:], per_name[:], counters[_SIZE] = 0, 0, 0
+    return feature
+
+
+@kernel
+def _rank(name: np.uint64, value: float, names: Array, samples: Array, sizes: Array) -> float:
+    """Where the value falls among the name's first values, from 0 to 1; -1 if there is no room for the name."""
+    slot = int(np.int64(name % np.uint64(len(names))))
+    for _ in range(len(names)):
+        if names[slot] in (name, MISSING):
+            break
+        slot = (slot + 1) % len(names)
+    else:
+        return -1.0
+    names[slot] = name
+    if sizes[slot] < samples.shape[1]:
+        at = sizes[slot]
+        while at and samples[slot, at - 1] > value:
+            samples[slot, at] = samples[slot, at - 1]
+            at -= 1
+        samples[slot, at] = value
+        sizes[slot] += 1
+    below, above = 0, sizes[slot]
+    while below < above:
+        middle = (below + above) // 2
+        below, above = (middle + 1, above) if samples[slot, middle] < value else (below, middle)
+    above = below
+    while above < sizes[slot] and samples[slot, above] == value:
+        above += 1
+    return float((below + above + 1) / (2 * sizes[slot] + 2))
+
+
+@kernel
+def _encode(
+    placement_name: np.uint64,
+    placement: Array,
+    context: tuple[Array, Array, Array],
+    numbers: tuple[Array, Array, Array],
+    vocabulary: tuple[Array, Array, Array, Array],
+    scales: tuple[Array, Array, Array],
+) -> tuple[Array, Array]:
+    known, per_name, sightings, counters = vocabulary
+    context_offsets, context_names, context_values = context
+    number_offsets, number_names, number_values = numbers
+    offsets = np.zeros(len(placement) + 1, np.int64)
+    features = np.empty(len(placement) + len(context_names) + len(_NUMBER_BINS) * len(number_names), np.uint32)
+    end = 0
+    for row in range(len(placement)):
+        feature = np.int64(feature_of(placement_name, placement[row]))
+        features[end] = _admitted(int(feature), known, per_name, sightings, counters)
+        end += 1
+        for at in range(context_offsets[row], context_offsets[row + 1]):
+            if context_names[at] != MISSING:
+                feature = np.int64(feature_of(context_names[at], context_values[at]))
+                features[end] = _admitted(int(feature), known, per_name, sightings, counters)
+                end += 1
+        for at in range(number_offsets[row], number_offsets[row + 1]):
+            name = number_names[at]
+            rank = _rank(name, number_values[at], *scales) if name != MISSING else -1.0
+            if rank >= 0:
+                for bins in _NUMBER_BINS:
+                    value = np.uint64(2 + int(rank * bins)) << np.uint64(48)
+                    features[end] = feature_of(mix(name + np.uint64(bins)), value)
+                    end += 1
+        offsets[row + 1] = end
+    return offsets, features[:end]
+
+
+class FeatureEncoder:
+    """Features are hashes, so they mean the same on every worker. A row's first feature is its placement.
+
+    Values too rare to learn from, such as ids, share one feature. A number becomes its half and its eighth
+    by rank, so neither its scale nor its outliers matter.
+    """
+
+    def __init__(self) -> None:
+        self.state: Arrays = {
+            "known": np.zeros(2 * _VOCABULARY, np.uint32),
+            "per_name": np.zeros(4096, np.uint8),
+            "sightings": np.zeros(_VOCABULARY, np.uint8),
+            "counters": np.zeros(2, np.int64),
+            "number_names": np.zeros(_NUMBER_NAMES, np.uint64),
+            "number_samples": np.zeros((_NUMBER_NAMES, 0)),
+            "number_sizes": np.zeros(_NUMBER_NAMES, np.int64),
+        }
+
+    def encode(self, requests: Requests) -> Ragged:
+        state = self.state
+        if len(requests.number_names.values) and not state["number_samples"].size:
+            state["number_samples"] = np.zeros((_NUMBER_NAMES, _NUMBER_SAMPLE))
+        return Ragged(
+            *_encode(
+                placement_name(),
+                requests.placement,
+                (*requests.context_names, requests.context_values.values),
+                (*requests.number_names, requests.number_values.values),
+                (state["known"], state["per_name"], state["sightings"], state["counters"]),
+                (state["number_names"], state["number_samples"], state["number_sizes"]),
+            )
+        )

@@ -1,0 +1,179 @@
+"""The impressions that can still be clicked, in arrays."""
+
+import numpy as np
+
+from stream_bandit import limits
+from stream_bandit.columns.fifo import Fifo, KeyedFifo, newest_in_chain, older_in_chain
+from stream_bandit.columns.kernel import Array, Arrays, kernel
+from stream_bandit.columns.ragged import Ragged, gather_positions
+from stream_bandit.engine.delay import STEPS
+from stream_bandit.errors import InvalidInput
+
+CLICKED = 1
+RETRY_MS = 60_000
+# With "features", their values end to end, these are a batch of impressions wherever one is passed or stored.
+COLUMNS = {
+    "key": np.uint64,
+    "time": np.int64,
+    "ad": np.int32,
+    "propensity": np.float64,
+    "shard": np.int16,
+    "marks": np.uint8,
+    "feature_count": np.uint8,
+}
+_BLOCK = 256
+_Chains = tuple[Array, Array, Array, int]
+_Request = tuple[Array, Array, Array]
+
+
+def take_impressions(batch: Arrays, rows: Array) -> Arrays:
+    features = Ragged.from_lengths(batch["feature_count"], batch["features"]).take(rows)
+    return {name: features.values if name == "features" else column[rows] for name, column in batch.items()}
+
+
+@kernel
+def _find_retried(chains: _Chains, times: Array, shards: Array, oldest: int, wanted: _Request) -> Array:
+    heads, links, keys, dropped = chains
+    key, time, shard = wanted
+    found = np.full(len(key), -1)
+    for at in range(len(key)):
+        row = newest_in_chain(heads, dropped, len(keys), key[at])
+        while row >= oldest:
+            if keys[row] == key[at] and shards[row] == shard[at] and abs(times[row] - time[at]) <= RETRY_MS:
+                found[at] = row
+                break
+            row = older_in_chain(links, row)
+    return found
+
+
+@kernel
+def _find_shown(chains: _Chains, times: Array, horizon: int, key: Array, time: Array) -> Array:
+    heads, links, keys, dropped = chains
+    found = np.full(len(key), -1)
+    for at in range(len(key)):
+        best, row = -1, newest_in_chain(heads, dropped, len(keys), key[at])
+        while row >= 0:
+            if keys[row] == key[at] and times[row] >= horizon:
+                # Of several uses of one id: the latest that precedes the event, else the earliest.
+                later = times[best] < times[row] <= time[at]
+                if best < 0 or later or times[best] > max(time[at], times[row]):
+                    best = row
+            row = older_in_chain(links, row)
+        found[at] = best
+    return found
+
+
+@kernel
+def _index_times(earliest: Array, latest: Array, times: Array, skew: int, first: int) -> None:
+    for row in range(first, len(times)):
+        block = (row + skew) // _BLOCK
+        earliest[block] = min(earliest[block], times[row])
+        latest[block] = max(latest[block], times[row])
+
+
+@kernel
+def _first_since(latest: Array, skew: int, time: int) -> int:
+    block = 0
+    while block < len(latest) and latest[block] < time:
+        block += 1
+    return max(0, block * _BLOCK - skew)
+
+
+@kernel
+def _exposure_changes(
+    earliest: Array, latest: Array, times: Array, skew: int, first: int, old: Array, new: Array
+) -> tuple[Array, Array]:
+    rows, amounts = np.empty(len(times) - first, np.int64), np.empty(len(times) - first)
+    count = 0
+    for block in range((first + skew) // _BLOCK, len(earliest)):
+        crossed = False
+        for level in range(len(old)):
+            low, high = min(old[level], new[level]), max(old[level], new[level])
+            crossed |= low < high and latest[block] > low and earliest[block] <= high
+        if crossed:
+            for row in range(max(first, block * _BLOCK - skew), min(len(times), (block + 1) * _BLOCK - skew)):
+                amount = 0.0
+                for level in range(len(old)):
+                    amount += STEPS[level] * (int(times[row] <= new[level]) - int(times[row] <= old[level]))
+                if amount:
+                    rows[count], amounts[count] = row, amount
+                    count += 1
+    return rows[:count], amounts[:count]
+
+
+class OpenImpressions:
+    """Rows are in arrival order, which is close to time order; each block's span of time lets scans skip it."""
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self._rows = KeyedFifo({**COLUMNS, "first_feature": np.uint32})
+        self._features = Fifo({"feature": np.uint32})
+        self._blocks = Fifo({"earliest": np.int64, "latest": np.int64})
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, column: str) -> Array:
+        return self._rows[column]
+
+    @property
+    def _skew(self) -> int:
+        return self._rows.dropped % _BLOCK
+
+    def check_room(self, count: int) -> None:
+        if len(self) + count > limits.MAX_OPEN_IMPRESSIONS:
+            raise InvalidInput(
+                f"One engine holds at most {limits.MAX_OPEN_IMPRESSIONS} open impressions. "
+                "Shorten the click window, or add workers."
+            )
+
+    def append(self, batch: Arrays) -> None:
+        first, counts = len(self), batch["feature_count"]
+        # Serial numbers wrap at 2**32, which is more than the features that can be open at once.
+        starts = counts.cumsum(dtype=np.int64) - counts + (self._features.dropped + len(self._features))
+        self._rows.append(len(counts), {"first_feature": starts, **{name: batch[name] for name in COLUMNS}})
+        self._features.append(len(batch["features"]), {"feature": batch["features"]})
+        if (new_blocks := -(-(len(self) + self._skew) // _BLOCK) - len(self._blocks)) > 0:
+            self._blocks.append(new_blocks, {"earliest": 2**63 - 1, "latest": -(2**63)})
+        _index_times(self._blocks["earliest"], self._blocks["latest"], self["time"], self._skew, first)
+
+    def features(self, rows: Array) -> Ragged:
+        starts = (self["first_feature"][rows] - np.uint32(self._features.dropped % 2**32)).astype(np.int64)
+        offsets, positions = gather_positions(starts, self["feature_count"][rows].astype(np.int64))
+        return Ragged(offsets, self._features["feature"][positions])
+
+    def contents(self) -> Arrays:
+        return {"features": self._features["feature"], **{name: self[name] for name in COLUMNS}}
+
+    def find_retried(self, key: Array, time: Array, shard: Array) -> Array:
+        """The row that each request repeats, or -1."""
+        oldest = _first_since(self._blocks["latest"], self._skew, int(time.min()) - RETRY_MS)
+        return _find_retried(self._rows.chains(), self["time"], self["shard"], oldest, (key, time, shard))
+
+    def find_shown(self, key: Array, time: Array, horizon: int) -> Array:
+        """The row that each event is about, or -1. Rows from before the horizon are as good as gone."""
+        return _find_shown(self._rows.chains(), self["time"], horizon, key, time)
+
+    def exposure_changes(self, old: Array, new: Array, first: int = 0) -> tuple[Array, Array]:
+        """The rows from `first` on whose exposure differs between two sets of cutoffs, and by how much.
+
+        A row has reached a level if its time is at or before that level's cutoff.
+        """
+        blocks = self._blocks
+        return _exposure_changes(blocks["earliest"], blocks["latest"], self["time"], self._skew, first, old, new)
+
+    def expire(self, horizon: int) -> None:
+        if count := min(len(self), _first_since(self._blocks["latest"], self._skew, horizon)):
+            self._features.drop_first(int(self["feature_count"][:count].sum()))
+            self._blocks.drop_first((count + self._skew) // _BLOCK)
+            self._rows.drop_first(count)
+        # A row dated far ahead holds up all those behind it, until they are worth a full sweep.
+        elif np.count_nonzero(self._blocks["latest"] < horizon) > 16 + len(self._blocks) // 4:
+            self.keep(self["time"] >= horizon)
+
+    def keep(self, wanted: Array) -> None:
+        kept = take_impressions(self.contents(), np.flatnonzero(wanted))
+        self._clear()
+        self.append(kept)

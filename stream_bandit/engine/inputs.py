@@ -1,0 +1,164 @@
+"""Turns what callers pass (lists, NumPy or Arrow arrays, or one value for all rows) into batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_of
+from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.ragged import Ragged
+from stream_bandit.engine.batches import Clicks, Requests
+from stream_bandit.errors import InvalidInput
+
+_TEXT, _LONG, _DOUBLE, _MILLIS = pa.string(), pa.int64(), pa.float64(), pa.timestamp("ms")
+_ID_LISTS = pa.list_(_TEXT)
+_NEVER = np.iinfo(np.int64).max
+
+
+def _is_column(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
+
+
+def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) -> pa.Array:
+    """A column of `rows` values, or of one value if that is what was given."""
+    try:
+        if isinstance(value, pa.ChunkedArray):
+            column = value.combine_chunks()
+        elif isinstance(value, pa.Array):
+            column = value
+        else:
+            nested = kind if kind is not None and kind.num_fields else None
+            column = pa.array(value if _is_column(value) else [value], nested)
+        if kind is not None and column.type != kind:
+            column = column.cast(kind)
+    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+        raise InvalidInput(f"{name} cannot be read as {kind or 'a time'}: {error}") from None
+    if rows is not None and len(column) != rows and _is_column(value):
+        raise InvalidInput(f"{name} has {len(column)} values for {rows} request ids.")
+    return column
+
+
+def _spread(values: Array, rows: int) -> Array:
+    return values if len(values) == rows else np.repeat(values, rows)
+
+
+def _keys(name: str, value: Any, rows: int) -> Array:
+    if value is None:
+        return np.zeros(rows, np.uint64)
+    return _spread(keys_of(_arrow(name, value, _TEXT, rows)), rows)
+
+
+def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -> Array:
+    if type(value) is int and abs(value) < 2**62:
+        return np.full(rows, value, np.int64)
+    column = _arrow(name, value, None, rows)
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(_MILLIS, safe=False).view(_LONG)
+    elif pa.types.is_floating(column.type):
+        column = pa.array(np.floor(column.to_numpy(zero_copy_only=False)), from_pandas=True)
+    column = _arrow(name, column, _LONG, None)
+    if column.null_count:
+        if missing is None:
+            raise InvalidInput(f"{name} is missing in some rows. Give epoch milliseconds.")
+        column = column.fill_null(missing)
+    return _spread(column.to_numpy().copy(), rows)
+
+
+def _offsets_and_span(lists: pa.ListArray) -> tuple[Array, slice]:
+    if not len(lists):
+        return np.zeros(1, np.int64), slice(0, 0)
+    offsets = np.frombuffer(lists.buffers()[1], np.int32, len(lists) + 1, 4 * lists.offset).astype(np.int64)
+    return offsets - offsets[0], slice(int(offsets[0]), int(offsets[-1]))
+
+
+def _present_and_values(column: pa.Array) -> tuple[Array, Array]:
+    if column.type == _TEXT:
+        keys = keys_of(column)
+        return keys != MISSING, keys
+    present = column.is_valid().to_numpy(zero_copy_only=False)
+    return present, np.where(present, column.to_numpy(zero_copy_only=False), 0.0)
+
+
+def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged, Ragged]:
+    """Names and values, from a mapping of columns or from a column of mappings."""
+    dtype = np.uint64 if kind == _TEXT else np.float64
+    if value is None:
+        return Ragged.empty(rows, np.uint64), Ragged.empty(rows, dtype)
+    if isinstance(value, Mapping):
+        names, values = np.empty((rows, len(value)), np.uint64), np.empty((rows, len(value)), dtype)
+        for at, (feature, column) in enumerate(value.items()):
+            present, values[:, at] = _present_and_values(_arrow(f"{name}[{feature!r}]", column, kind, rows))
+            names[:, at] = present * key_of(str(feature))
+        offsets = np.arange(rows + 1) * len(value)
+        return Ragged(offsets, names.reshape(-1)), Ragged(offsets, values.reshape(-1))
+    is_map = isinstance(value, pa.MapArray) and value.type.item_type == kind and value.type.key_type == _TEXT
+    maps = _arrow(name, value, None if is_map else pa.map_(_TEXT, kind), rows)
+    offsets, span = _offsets_and_span(maps)
+    if span.start == span.stop:
+        return Ragged.empty(rows, np.uint64), Ragged.empty(rows, dtype)
+    present, items = _present_and_values(maps.items[span])
+    return Ragged(offsets, present * keys_of(maps.keys[span])), Ragged(offsets, items)
+
+
+def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
+    """Which rows have a list, and the lists as keys. One flat list of ids stands for all rows."""
+    if value is None or (isinstance(value, pa.Array) and 0 < value.null_count == rows):
+        return np.zeros(rows, bool), Ragged.empty(rows, np.uint64)
+    if not _is_column(value):
+        value = [value]
+    first = next(iter(value), "")
+    if isinstance(first, str | int | np.integer | pa.StringScalar | pa.LargeStringScalar):
+        keys = keys_of(_arrow(name, value, _TEXT, None))
+        return np.ones(rows, bool), Ragged(np.arange(rows + 1) * len(keys), np.tile(keys, rows))
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    is_list = isinstance(value, pa.ListArray) and value.type.value_type == _TEXT
+    lists = _arrow(name, value, None if is_list else _ID_LISTS, rows)
+    offsets, span = _offsets_and_span(lists)
+    given = lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else np.ones(rows, bool)
+    return given, Ragged(offsets, keys_of(lists.values[span]))
+
+
+def requests_from(
+    request_id: Any,
+    time: Any,
+    placement: Any = None,
+    user_id: Any = None,
+    context: Any = None,
+    numbers: Any = None,
+    candidates: Any = None,
+    exclude: Any = None,
+    expires_at: Any = None,
+) -> Requests:
+    """The arguments are the fields of request.avsc. A request that expires before its own time is stale."""
+    key, id_bytes = keys_and_sizes(_arrow("request_id", request_id, _TEXT, None))
+    rows = len(key)
+    times = milliseconds("time", time, rows)
+    placements = _keys("placement", placement, rows)
+    placements[placements == MISSING] = key_of("default")
+    stale = np.zeros(rows, bool)
+    if expires_at is not None:
+        stale = milliseconds("expires_at", expires_at, rows, _NEVER) < times
+    return Requests(
+        key,
+        id_bytes,
+        times,
+        np.zeros(rows, np.int16),
+        stale,
+        placements,
+        _keys("user_id", user_id, rows),
+        *_pairs("context", context, _TEXT, rows),
+        *_pairs("numbers", numbers, _DOUBLE, rows),
+        *_id_lists("candidates", candidates, rows),
+        _id_lists("exclude", exclude, rows)[1],
+    )
+
+
+def clicks_from(request_id: Any, time: Any, ad_id: Any = None) -> Clicks:
+    """The arguments are the fields of click.avsc."""
+    key, id_bytes = keys_and_sizes(_arrow("request_id", request_id, _TEXT, None))
+    rows = len(key)
+    times = milliseconds("time", time, rows)
+    return Clicks(key, id_bytes, times, _keys("ad_id", ad_id, rows), np.zeros(rows, np.int64))

@@ -1,0 +1,155 @@
+"""Joins clicks to impressions, and reports each try, click and step of exposure exactly once."""
+
+from collections import Counter
+from collections.abc import Callable
+from copy import copy
+
+import numpy as np
+
+from stream_bandit.columns.bundle import nest, section
+from stream_bandit.columns.fifo import take
+from stream_bandit.columns.hashing import MISSING
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.key_index import group_equal
+from stream_bandit.engine.batches import Clicks
+from stream_bandit.engine.catalog import Catalog
+from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.engine.delay import LEVELS, DelayCurve
+from stream_bandit.engine.held import HeldEvents
+from stream_bandit.engine.impressions import CLICKED, OpenImpressions
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback
+
+_LEAST_GRACE_MS = 120_000
+_FEEDBACK_ROWS = 65_536  # Bounds the temporary arrays when a whole window changes level at once.
+
+
+class Journal:
+    """Hears of every change to the join. This one keeps nothing; a service's feeds its checkpoints."""
+
+    def opened(self, impressions: Arrays) -> None:
+        """These impressions were added."""
+
+    def marked(self, marks: Arrays) -> None:
+        """The impressions with these keys, times and shards gained these marks."""
+
+    def admit(self, receipts: Array, shards: Array) -> Array:
+        """Which of these events their impression's shard has not counted before."""
+        return np.ones(len(receipts), bool)
+
+
+class Join:
+    def __init__(
+        self, window_ms: int, catalog: Catalog, counts: Counter[str], learn: Callable[[Feedback], None]
+    ) -> None:
+        self.window_ms = window_ms
+        self.impressions = OpenImpressions()
+        self.held = HeldEvents()
+        self.delays = DelayCurve(window_ms)
+        self.journal = Journal()
+        self.clicks_through = BEFORE_TIME
+        # Exposure in the ledger always equals what these cutoffs give for the open impressions.
+        self.cutoffs = np.full(len(LEVELS), BEFORE_TIME, np.int64)
+        self._catalog, self._counts, self._learn = catalog, counts, learn
+
+    @property
+    def horizon(self) -> int:
+        """Impressions before this are forgotten. The grace past the window tells late clicks from orphans."""
+        return self.clicks_through - self.window_ms - max(_LEAST_GRACE_MS, self.window_ms // 4)
+
+    def open(self, impressions: Arrays) -> None:
+        first = len(self.impressions)
+        self.adopt(impressions, np.full_like(self.cutoffs, BEFORE_TIME))
+        self.journal.opened(impressions)
+        rows = np.arange(first, len(self.impressions))
+        self._report(TRIES, rows, np.ones(len(rows)))
+        if self.held.waiting and len((early := self.held.claim(impressions["key"]))["key"]):
+            self._credit(early, self.impressions.find_shown(early["key"], early["time"], BEFORE_TIME))
+
+    def adopt(self, impressions: Arrays, cutoffs: Array) -> None:
+        """Add impressions whose exposure the ledger already holds, as of the given cutoffs."""
+        first = len(self.impressions)
+        self.impressions.append(impressions)
+        self._report(EXPOSURE, *self.impressions.exposure_changes(cutoffs, self.cutoffs, first))
+
+    def click(self, clicks: Clicks, stamps: Array) -> Array:
+        """Credit clicks, and hold those whose impression is unknown. Returns the rewarded ones' times."""
+        events = {
+            "key": clicks.key,
+            "time": clicks.time,
+            "ad_key": clicks.ad_key,
+            "receipt": clicks.receipt,
+            "stamp": stamps,
+        }
+        rows = self.impressions.find_shown(clicks.key, clicks.time, self.horizon)
+        known = rows >= 0
+        if not known.all():
+            self.held.hold(take(events, ~known))
+            events, rows = take(events, known), rows[known]
+        return self._credit(events, rows)
+
+    def _credit(self, clicks: Arrays, rows: Array) -> Array:
+        impressions = self.impressions
+        new = self.journal.admit(clicks["receipt"], impressions["shard"][rows])
+        named = clicks["ad_key"]
+        matching = new & ((named == MISSING) | (named == self._catalog.index.keys[impressions["ad"][rows]]))
+        delay = clicks["time"] - impressions["time"][rows]
+        timely = matching & (delay <= self.window_ms)
+        first = np.flatnonzero(timely & (impressions["marks"][rows] & CLICKED == 0))
+        first = first[group_equal(rows[first].astype(np.uint64))[1]]
+
+        read, matched, in_time = (int(np.count_nonzero(mask)) for mask in (new, matching, timely))
+        self._counts["mismatched_clicks"] += read - matched
+        self._counts["late_clicks"] += matched - in_time
+        self._counts["duplicate_clicks"] += in_time - len(first)
+        self._counts["clicks"] += len(first)
+        if len(first):
+            rows = rows[first]
+            impressions["marks"][rows] |= CLICKED
+            marks = {name: impressions[name][rows] for name in ("key", "time", "shard", "marks")}
+            self.journal.marked(marks)
+            # Clocks differ, so a click may seem to precede its request.
+            self.delays.add(marks["key"], marks["time"], np.maximum(delay[first], 0))
+            self._report(CLICKS, rows, np.ones(len(rows)))
+        times: Array = clicks["time"][first]
+        return times
+
+    def settle(self) -> None:
+        """Bring exposure up to `clicks_through`, and forget impressions past their grace."""
+        cutoffs = self._cutoffs_by(self.delays)
+        self._report(EXPOSURE, *self.impressions.exposure_changes(self.cutoffs, cutoffs))
+        self.cutoffs = cutoffs
+        self.impressions.expire(self.horizon)
+
+    def exposure_due(self) -> tuple[Array, Array]:
+        """The ads and amounts that `settle` would report. Changes nothing."""
+        rows, amounts = self.impressions.exposure_changes(self.cutoffs, self._cutoffs_by(copy(self.delays)))
+        return self.impressions["ad"][rows], amounts
+
+    def _cutoffs_by(self, delays: DelayCurve) -> Array:
+        delays.update(self.clicks_through)
+        cutoffs: Array = np.maximum(self.clicks_through - delays.ages, BEFORE_TIME)
+        return cutoffs
+
+    def _report(self, column: int, all_rows: Array, amounts: Array) -> None:
+        impressions = self.impressions
+        for start in range(0, len(all_rows), _FEEDBACK_ROWS):
+            rows = all_rows[start : start + _FEEDBACK_ROWS]
+            self._learn(
+                Feedback(
+                    column,
+                    amounts[start : start + _FEEDBACK_ROWS],
+                    impressions["key"][rows],
+                    self._catalog.index.keys[impressions["ad"][rows]],
+                    impressions["propensity"][rows],
+                    impressions.features(rows),
+                )
+            )
+
+    def progress(self) -> Arrays:
+        """All state but the impressions and the held clicks."""
+        times = {"clicks_through": np.array(self.clicks_through), "cutoffs": self.cutoffs}
+        return {**times, **nest(delays=self.delays.state())}
+
+    def resume(self, progress: Arrays) -> None:
+        self.clicks_through, self.cutoffs = int(progress["clicks_through"]), progress["cutoffs"]
+        self.delays.load(section(progress, "delays"))

@@ -1,0 +1,76 @@
+"""An engine as bytes, and back. The restored engine goes on exactly as the original would have."""
+
+from dataclasses import asdict
+from typing import Any
+
+from stream_bandit.columns.bundle import nest, pack, section, unpack
+from stream_bandit.columns.kernel import Arrays
+from stream_bandit.engine.ad import parse_ad
+from stream_bandit.engine.bandit import Bandit, Options
+from stream_bandit.engine.chooser import Chooser
+from stream_bandit.engine.schedule import FitSchedule
+from stream_bandit.errors import DamagedState
+
+
+def ordered_state(bandit: Bandit) -> tuple[Arrays, dict[str, Any]]:
+    """The state that depends on the order of events, and so cannot be added up across workers."""
+    arrays = nest(join=bandit.join.progress(), encoder=bandit.encoder.state, memory=bandit.memory)
+    notes = {
+        "policy": bandit.options.policy,
+        "clock": [bandit.clock.now, bandit.clock.recent],
+        "schedule": asdict(bandit.schedule),
+    }
+    return arrays, notes
+
+
+def load_ordered_state(bandit: Bandit, arrays: Arrays, notes: dict[str, Any]) -> None:
+    bandit.join.resume(section(arrays, "join"))
+    bandit.encoder.state = section(arrays, "encoder")
+    if notes["policy"] == bandit.options.policy:
+        bandit.memory = section(arrays, "memory")
+    bandit.clock.now, bandit.clock.recent = notes["clock"]
+    bandit.schedule = FitSchedule(**{**notes["schedule"], "window_ms": bandit.join.window_ms})
+
+
+def to_bytes(bandit: Bandit) -> bytes:
+    catalog = bandit.catalog
+    ordered, ordered_notes = ordered_state(bandit)
+    arrays = nest(
+        ordered=ordered,
+        ledger=bandit.ledger.contents(),
+        impressions=bandit.join.impressions.contents(),
+        held=bandit.join.held.contents(),
+        model=bandit.chooser.model,
+    )
+    notes = {
+        "options": bandit.options.model_dump(),
+        "ordered": ordered_notes,
+        "ad_ids": catalog.ids[: len(catalog.index)].tolist(),
+        "ads": [ad.record() for ad in catalog.ads.values()],
+        "model_is_current": bandit.chooser.catalog_version == catalog.version,
+        "counts": dict(sorted(bandit.counts.items())),
+        "follows_requests": bandit.follows_requests,
+        "rng": bandit.rng.bit_generator.state,
+    }
+    return pack(arrays, notes)
+
+
+def from_bytes(data: bytes) -> Bandit:
+    arrays, notes = unpack(data)
+    if not isinstance(notes, dict) or "rng" not in notes:
+        raise DamagedState("These bytes are part of a checkpoint, not an engine snapshot.")
+    bandit = Bandit(Options(**notes["options"]))
+    bandit.catalog.slots_of(notes["ad_ids"])
+    bandit.catalog.upsert([parse_ad(record) for record in notes["ads"]])
+    load_ordered_state(bandit, section(arrays, "ordered"), notes["ordered"])
+    bandit.ledger.merge(section(arrays, "ledger"))
+    bandit.join.impressions.append(section(arrays, "impressions"))
+    bandit.join.held.hold(section(arrays, "held"))
+    bandit.chooser = Chooser(bandit.policy, bandit.options.floor, bandit.catalog, bandit.ledger)
+    bandit.chooser.model = section(arrays, "model")
+    if not notes["model_is_current"]:
+        bandit.catalog.version += 1
+    bandit.counts.update(notes["counts"])
+    bandit.follows_requests = notes["follows_requests"]
+    bandit.rng.bit_generator.state = notes["rng"]
+    return bandit

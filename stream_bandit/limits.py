@@ -1,0 +1,11 @@
+"""Bounds on input and memory, set above real use. docs/limits.md lists them for users."""
+
+MAX_MESSAGE_BYTES = 256 * 1024  # A decision repeats its request, and must fit Kafka's default 1 MB.
+MAX_ID_BYTES = 256
+MAX_FEATURES = 64  # Of each kind: a request's context, its numbers, an ad's features.
+MAX_CANDIDATES = 10_000  # Also bounds `exclude`.
+MAX_ADS = 1_000_000
+MAX_OPEN_IMPRESSIONS = 200_000_000  # About 12 GB before features. Add workers well before this.
+MAX_HELD_EVENTS = 8_000_000
+MAX_TALLY_CELLS = 1_000_000  # Past this, the least-seen half of an evidence table is forgotten.
+MAX_WINDOW_S = 30 * 86_400

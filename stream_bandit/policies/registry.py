@@ -1,0 +1,27 @@
+"""From "name:key=value,..." to a policy."""
+
+from pydantic import ValidationError
+
+from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.policies.base import Policy
+from stream_bandit.policies.con_cname import ConCname
+from stream_bandit.policies.fixed import Fixed
+from stream_bandit.policies.random import Random
+from stream_bandit.policies.thompson import Thompson
+from stream_bandit.policies.ucb1 import Ucb1
+
+POLICIES: dict[str, type[Policy]] = {p.name: p for p in (Ucb1, Thompson, ConCname, Random, Fixed)}
+DEFAULT_POLICY = "thompson"
+
+
+def parse_policy(text: str) -> Policy:
+    name, _, rest = text.partition(":")
+    policy = POLICIES.get(name.strip().lower())
+    if policy is None:
+        raise InvalidInput(f"Unknown policy {name!r}. The policies are: {', '.join(POLICIES)}.")
+    pairs = (item.partition("=") for item in rest.split(",") if item.strip())
+    try:
+        return policy.model_validate({key.strip(): value.strip() for key, _, value in pairs})
+    except ValidationError as error:
+        valid = ", ".join(policy.model_fields) or "none"
+        raise InvalidInput(f"Bad policy {text!r}: {explain(error)}. Its parameters are: {valid}.") from None
