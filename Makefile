@@ -1,0 +1,42 @@
+# Every target installs what it needs into .venv first. ARGS is passed on: make test ARGS="-m 'not services'".
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench regret faults constraints
+
+demo: .venv/has-product
+	$(BIN)/stream-bandit demo $(ARGS)
+
+test: .venv/has-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-dev .venv/has-peers
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+regret: .venv/has-dev .venv/has-peers
+	$(BIN)/python -m benchmarks.regret $(ARGS)
+
+faults: .venv/has-dev
+	$(BIN)/python -m tests.faults $(ARGS)
+
+# Pins what is installed now.
+constraints: .venv/has-dev .venv/has-peers
+	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-product: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@

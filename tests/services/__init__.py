@@ -1,0 +1,11 @@
+"""A real Kafka broker and a real PostgreSQL server on loopback, for tests and benchmarks.
+
+with Kafka() as kafka, Postgres() as postgres:
+    print(kafka.brokers, postgres.url)
+"""
+
+from tests.services.kafka import Kafka
+from tests.services.postgres import Postgres
+from tests.services.server import NotInstalled
+
+__all__ = ["Kafka", "NotInstalled", "Postgres"]
