@@ -1,0 +1,79 @@
+import gzip
+import json
+
+import fastavro
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from stream_bandit import InvalidInput
+from stream_bandit.tables import read_records, read_table
+
+ADS = [{"ad_id": "007", "active": "true"}, {"ad_id": "hüte, rot"}]
+
+
+def saved(tmp_path, content, name="ads.txt"):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'ad_id,active\n007,true\n"hüte, rot",\n',
+        '\ufeffad_id,active\r\n007,true\r\n"hüte, rot",',
+        " Ad ID ;Active\n 007 ;true\n\n;\n  \nhüte, rot;\n",
+        "Our ads, spring, final\n\nad_id\tactive\t\n007\ttrue\t\nhüte, rot\t\t\n",
+        "sep=;\nad_id;active\n007;true\nhüte, rot;\n",
+        ',ad_id,active\n0,007,true\n1,"hüte, rot",\n',
+        json.dumps(ADS),
+        json.dumps({"ads": ADS}, indent=2),
+        '\ufeff{"Ad ID": "007", "active": "true"}\r\n\r\n{"ad_id": "hüte, rot", "active": null}\r\n',
+    ],
+)
+def test_files_as_people_save_them_give_the_same_records(tmp_path, text):
+    path = saved(tmp_path, text)
+    assert [record for _, record in read_records(path)] == ADS
+    assert [chunk.columns["ad_id"].to_pylist() for chunk in read_table(path, ["ad_id"])] == [["007", "hüte, rot"]]
+
+
+def test_binary_and_compressed_formats_give_the_same_records(tmp_path):
+    parquet.write_table(pa.Table.from_pylist(ADS), tmp_path / "ads.parquet")
+    fields = [{"name": "ad_id", "type": "string"}, {"name": "active", "type": ["null", "string"], "default": None}]
+    with (tmp_path / "ads.avro").open("wb") as file:
+        fastavro.writer(file, {"type": "record", "name": "Ad", "fields": fields}, ADS)
+    saved(tmp_path, gzip.compress("ad_id;active\n007;true\nhüte, rot;\n".encode()), "ads.csv.gz")
+
+    assert [[record for _, record in read_records(path)] for path in tmp_path.iterdir()] == [ADS] * 3
+
+
+def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
+    path = saved(tmp_path, 'Title\n\nad_id,note\na,"two\nlines"\n \n\nb,\n' + "c,x\n" * 300_000)
+    numbers = [number for chunk in read_table(path, ["ad_id"]) for number in chunk.numbers.tolist()]
+    assert numbers == [4, *range(7, 300_008)]
+
+
+@pytest.mark.parametrize("text", ["", "\n\n", "ad_id,active", "ad_id\n", "[]"])
+def test_a_file_with_no_rows_has_no_records(tmp_path, text):
+    assert list(read_records(saved(tmp_path, text))) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("ad_id,active\na,true\nb,true,extra\n", "row 3 has 3 cells"),
+        ("ad_id,active\na,true\nb", "row 3 has 1 cells"),
+        ("ad_id,Ad ID\na,b\n", "2 columns are named 'ad_id'"),
+        ("ad_id\nhüte\n".encode("latin-1"), "not UTF-8"),
+        ("ad_id\na\n".encode("utf-16"), "not UTF-8"),
+        ('{"ad_id": "a"}\n{"ad_id": \n', "line 2 is not JSON"),
+        ('[{"ad_id": "a"}, 3]', "record 2 is not an object"),
+        (b"Obj\x01\x02", "damaged"),
+        (b"PAR1 and no more", "Parquet"),
+        (b"PK\x03\x04", "Save the sheet as CSV"),
+    ],
+)
+def test_an_unusable_file_is_named_with_the_cause(tmp_path, content, cause):
+    with pytest.raises(InvalidInput, match=f"ads.txt: .*{cause}"):
+        list(read_records(saved(tmp_path, content)))
