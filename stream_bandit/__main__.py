@@ -1,0 +1,3 @@
+from stream_bandit.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The command line: each command parses, calls and prints."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+from confluent_kafka import KafkaException
+
+from stream_bandit.cli.options import remember_settings
+from stream_bandit.cli.terminal import fail
+from stream_bandit.errors import StreamBanditError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stream-bandit {version('stream-bandit')}")
+        raise typer.Exit
+
+
+@app.callback()
+@remember_settings
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Pick ads in real time from Kafka, and learn from clicks that arrive late.
+
+    Settings come from flags, then STREAM_BANDIT_* variables, then the TOML file given with --config.
+
+    Example: stream-bandit demo
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="stream-bandit", standalone_mode=False))
+    except StreamBanditError as error:
+        fail(str(error))
+    except KafkaException as error:
+        fail(f"Kafka: {error.args[0].str()}")
+    except typer.TyperException as error:
+        fail(error.format_message(), error.exit_code)

@@ -1,0 +1,1 @@
+"""The worker: its loop, shard ownership, recovery and monitoring."""

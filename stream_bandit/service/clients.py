@@ -1,0 +1,74 @@
+"""librdkafka's properties: our defaults, then the user's, except those that the guarantees rest on."""
+
+from typing import Any
+
+from stream_bandit.errors import InvalidInput
+from stream_bandit.service.logs import LibrdkafkaLog
+from stream_bandit.settings import Settings
+
+_COMMON = {
+    "client.id": "stream-bandit",
+    "allow.auto.create.topics": "false",
+    "socket.nagle.disable": "true",
+    "socket.keepalive.enable": "true",
+    "reconnect.backoff.max.ms": "2000",
+}
+_CONSUMER = {
+    "isolation.level": "read_committed",
+    "session.timeout.ms": "6000",
+    "heartbeat.interval.ms": "1000",
+    # A partition that becomes readable waits for the fetch in flight, and a full queue for this backoff.
+    "fetch.wait.max.ms": "50",
+    "fetch.queue.backoff.ms": "10",
+}
+_PRODUCER = {"partitioner": "murmur2_random", "linger.ms": "1"}  # Keys land where Java's client puts them.
+
+_CONSUMER_FIXED = {
+    "enable.auto.commit": "false",
+    "enable.auto.offset.store": "false",
+    "auto.offset.reset": "error",
+    "partition.assignment.strategy": "cooperative-sticky",
+}
+_PRODUCER_FIXED = {"enable.idempotence": "true", "acks": "all", "message.timeout.ms": "0"}
+_FIXED = {**_CONSUMER_FIXED, **_PRODUCER_FIXED, "transactional.id": ""}
+
+# librdkafka knows these by two names, and would take whichever came last.
+_ALIASES = {
+    "delivery.timeout.ms": "message.timeout.ms",
+    "request.required.acks": "acks",
+    "queue.buffering.max.ms": "linger.ms",
+    "metadata.broker.list": "bootstrap.servers",
+}
+
+
+def admin_config(settings: Settings) -> dict[str, Any]:
+    return _config(settings, {})
+
+
+def consumer_config(settings: Settings) -> dict[str, Any]:
+    return _config(settings, {"group.id": settings.group, **_CONSUMER, **_CONSUMER_FIXED})
+
+
+def producer_config(settings: Settings) -> dict[str, Any]:
+    return _config(settings, {**_PRODUCER, **_PRODUCER_FIXED})
+
+
+def _config(settings: Settings, ours: dict[str, str]) -> dict[str, Any]:
+    settings.require("brokers")
+    return {"bootstrap.servers": settings.brokers, **_COMMON, **ours, **_theirs(settings), "logger": LibrdkafkaLog()}
+
+
+def _theirs(settings: Settings) -> dict[str, str]:
+    properties = {}
+    for given, value in settings.kafka.items():
+        name = _ALIASES.get(given, given)
+        if name.endswith("_cb") or name in ("logger", "on_commit", "on_delivery", "default.topic.config"):
+            raise InvalidInput(f"The Kafka property {given} takes a Python object, so it cannot be a setting.")
+        if name not in _FIXED:
+            properties[name] = value
+        elif value.lower() != _FIXED[name] and (name, value) != ("acks", "-1"):
+            raise InvalidInput(
+                f"The Kafka property {given} must stay {_FIXED[name] or 'unset'}: "
+                "recovery relies on it to count each request once. Remove it from the settings."
+            )
+    return properties
