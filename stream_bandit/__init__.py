@@ -2,5 +2,6 @@
 
 from stream_bandit.engine import Decisions, Engine
 from stream_bandit.errors import InvalidInput, StreamBanditError
+from stream_bandit.wire import decode, encode
 
-__all__ = ["Decisions", "Engine", "InvalidInput", "StreamBanditError"]
+__all__ = ["Decisions", "Engine", "InvalidInput", "StreamBanditError", "decode", "encode"]

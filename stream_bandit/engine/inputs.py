@@ -104,7 +104,7 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
 
 def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
     """Which rows have a list, and the lists as keys. One flat list of ids stands for all rows."""
-    if value is None or (isinstance(value, pa.Array) and 0 < value.null_count == rows):
+    if value is None or not rows or (isinstance(value, pa.Array) and value.null_count == rows == len(value)):
         return np.zeros(rows, bool), Ragged.empty(rows, np.uint64)
     if not _is_column(value):
         value = [value]

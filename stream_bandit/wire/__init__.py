@@ -1,0 +1,7 @@
+"""Avro records on the wire: framing, writer schemas, the schema registry, and batches as Arrow columns."""
+
+from stream_bandit.wire.codec import Codec, Decoded, decode, encode
+from stream_bandit.wire.records import decision_records, requests_of, to_dicts
+from stream_bandit.wire.registry import RegistryUnavailable
+
+__all__ = ["Codec", "Decoded", "RegistryUnavailable", "decision_records", "decode", "encode", "requests_of", "to_dicts"]

@@ -1,0 +1,186 @@
+"""Messages to records and back. A bad message is set aside with its cause, and its batch-mates go on."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import repeat
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit import limits
+from stream_bandit.columns.kernel import Array
+from stream_bandit.engine.batches import Clicks, Requests
+from stream_bandit.errors import InvalidInput
+from stream_bandit.settings import Settings
+from stream_bandit.wire import bulk, framing, single
+from stream_bandit.wire.records import clicks_of, requests_of, time_faults
+from stream_bandit.wire.registry import Registry
+from stream_bandit.wire.resolution import Resolver
+from stream_bandit.wire.schemas import ROLE_OF_KIND, own_schema, read_schema_file
+from stream_bandit.wire.writers import Writers
+
+_Batch = TypeVar("_Batch", Requests, Clicks)
+_TOO_LARGE = f"the message is larger than {limits.MAX_MESSAGE_BYTES} bytes"
+
+
+class Decoded(NamedTuple):
+    records: pa.RecordBatch  # in our current schema
+    rows: Array  # the index of each record's message, ascending
+    rejected: list[tuple[int, str]]  # index and cause, ascending; tombstones are neither kept nor rejected
+
+    def without(self, faults: Iterable[tuple[Array, str]]) -> "Decoded":
+        """Also reject the records in these masks, each for the first cause that applies."""
+        causes: dict[int, str] = {}
+        for mask, cause in faults:
+            causes = dict.fromkeys(mask.nonzero()[0].tolist(), cause) | causes
+        if not causes:
+            return self
+        kept = np.delete(np.arange(len(self.rows)), list(causes))
+        rejected = self.rejected + [(int(self.rows[at]), cause) for at, cause in causes.items()]
+        return Decoded(self.records.take(kept), self.rows[kept], sorted(rejected))
+
+
+class Codec:
+    """With a registry, any call may raise RegistryUnavailable; it has then changed nothing and can be repeated."""
+
+    def __init__(
+        self,
+        registry: Registry | None = None,
+        topics: Mapping[str, str] | None = None,
+        writer_schemas: Iterable[Path] = (),
+        bare_schemas: Mapping[str, Path] | None = None,
+    ) -> None:
+        """`topics` (needed to write with a registry) and `bare_schemas` are by record kind."""
+        self._registry, self._topics = registry, topics or {}
+        bare = {kind: read_schema_file(path) for kind, path in (bare_schemas or {}).items()}
+        self._writers = Writers(registry, map(read_schema_file, writer_schemas), bare)
+        self._headers: dict[str, bytes] = {}
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        roles: dict[str, Any] = ROLE_OF_KIND
+        return cls(
+            Registry(settings.registry, settings.registry_config) if settings.registry else None,
+            {kind: settings.topic(role) for kind, role in roles.items()},
+            settings.writer_schemas,
+            {kind: settings.bare_schemas[role] for kind, role in roles.items() if role in settings.bare_schemas},
+        )
+
+    def prepare(self, kind: str) -> bytes:
+        """The header that we write. With a registry, the first call registers our schema."""
+        if kind not in self._headers:
+            own = own_schema(kind)
+            if self._registry is None or self._writers.takes_bare(kind):
+                self._headers[kind] = framing.single_object_header(own.schema)
+            else:
+                schema_id = self._registry.register(f"{self._topics[kind]}-value", own.text)
+                self._headers[kind] = framing.confluent_header(schema_id)
+        return self._headers[kind]
+
+    def encode(self, kind: str, records: pa.RecordBatch) -> list[bytes]:
+        return bulk.write(records, own_schema(kind).text, self.prepare(kind))
+
+    def encode_record(self, kind: str, record: Mapping[str, Any]) -> bytes:
+        message = self.prepare(kind) + single.write(own_schema(kind), record)
+        if len(message) > _most_bytes(kind):
+            raise InvalidInput(_TOO_LARGE)
+        return message
+
+    def decode_record(self, kind: str, value: bytes) -> dict[str, Any]:
+        if len(value) > _most_bytes(kind):
+            raise InvalidInput(_TOO_LARGE)
+        resolver, skip = self._writers.find(kind, framing.header_of(value))
+        return resolver.read_one(value[skip:])
+
+    def decode(self, kind: str, values: Sequence[bytes | None], now_ms: int | None = None) -> Decoded:
+        """With `now_ms`, also rejects times that are in seconds or far ahead."""
+        rejected: list[tuple[int, str]] = []
+        parts, kept = [], []
+        for (resolver, skip), (rows, messages) in self._by_writer(kind, values, rejected).items():
+            records, causes = resolver.read(messages, skip)
+            rejected += [(int(rows[at]), cause) for at, cause in causes.items()]
+            parts.append(records)
+            kept.append(np.delete(rows, list(causes)) if causes else rows)
+        if len(parts) == 1:
+            records, rows = parts[0], kept[0]
+        elif parts:
+            rows = np.concatenate(kept)
+            order = rows.argsort(kind="stable")
+            records, rows = pa.concat_batches(parts).take(order), rows[order]
+        else:
+            records, rows = pa.RecordBatch.from_pylist([], own_schema(kind).arrow), np.empty(0, np.int64)
+        decoded = Decoded(records, rows, sorted(rejected))
+        return decoded if now_ms is None else decoded.without(time_faults(records, now_ms))
+
+    def requests(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Requests]:
+        return _usable(self.decode("request", values, now_ms), requests_of)
+
+    def clicks(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Clicks]:
+        return _usable(self.decode("click", values, now_ms), clicks_of)
+
+    def _by_writer(
+        self, kind: str, values: Sequence[bytes | None], rejected: list[tuple[int, str]]
+    ) -> dict[tuple[Resolver, int], tuple[Array, Sequence[bytes]]]:
+        most = _most_bytes(kind)
+        messages = cast(Sequence[bytes], values)
+        groups: Mapping[bytes, Sequence[int]]
+        if _all_alike(values, most):
+            groups = {framing.header_of(messages[0]): range(len(values))}
+        else:
+            oversized = [row for row, value in enumerate(values) if value and len(value) > most]
+            rejected += [(row, _TOO_LARGE) for row in oversized]
+            groups = framing.rows_by_header([None if value and len(value) > most else value for value in values])
+        found = defaultdict(list)
+        for header, rows in groups.items():
+            try:
+                found[self._writers.find(kind, header)].append(rows)
+            except InvalidInput as error:
+                rejected += zip(rows, repeat(str(error)))
+        by_writer: dict[tuple[Resolver, int], tuple[Array, Sequence[bytes]]] = {}
+        for writer, lists in found.items():
+            if sum(map(len, lists)) == len(values):
+                by_writer[writer] = np.arange(len(values)), messages
+            else:
+                rows = sorted(row for rows in lists for row in rows)
+                by_writer[writer] = np.array(rows), [messages[row] for row in rows]
+        return by_writer
+
+
+def _most_bytes(kind: str) -> int:
+    # A decision repeats a request that may itself be at the limit, and must always be readable for recovery.
+    return 2**31 if kind == "decision" else limits.MAX_MESSAGE_BYTES
+
+
+def _all_alike(values: Sequence[Any], most_bytes: int) -> bool:
+    """The usual batch: no tombstone, nothing too large, and one header throughout."""
+    if not values or not all(values) or max(map(len, values)) > most_bytes:
+        return False
+    header = framing.header_of(values[0])
+    return not framing.fault_of(header) and all(map(bytes.startswith, values, repeat(header)))
+
+
+def _usable(decoded: Decoded, batch_of: Callable[[pa.RecordBatch], _Batch]) -> tuple[Decoded, _Batch]:
+    batch = batch_of(decoded.records)
+    usable = decoded.without(batch.faults())
+    return usable, batch if usable is decoded else batch.take(np.searchsorted(decoded.rows, usable.rows))
+
+
+@cache
+def _default_codec() -> Codec:
+    return Codec()
+
+
+def encode(kind: str, record: Mapping[str, Any]) -> bytes:
+    """A record ("ad", "request", "decision" or "click") as a Kafka value, in Avro single-object encoding.
+
+    Times are epoch milliseconds. Fields that are left out take their defaults.
+    """
+    return _default_codec().encode_record(kind, record)
+
+
+def decode(kind: str, value: bytes) -> dict[str, Any]:
+    """A single-object Kafka value as a dict with every field. Raises InvalidInput, naming the cause."""
+    return _default_codec().decode_record(kind, value)

@@ -1,0 +1,49 @@
+"""The header before each record's body, which says what schema wrote it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+CONFLUENT = b"\x00"  # then the registry's schema id: 4 bytes, big-endian
+SINGLE_OBJECT = b"\xc3\x01"  # then the schema's CRC-64-AVRO fingerprint: 8 bytes, little-endian
+CONFLUENT_BYTES, SINGLE_OBJECT_BYTES = 5, 10
+
+
+def confluent_header(schema_id: int) -> bytes:
+    return CONFLUENT + schema_id.to_bytes(4)
+
+
+def single_object_header(schema: dict[str, Any]) -> bytes:
+    return SINGLE_OBJECT + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+
+
+def header_of(value: bytes) -> bytes:
+    """As many leading bytes as a header would take. They may turn out not to be one."""
+    return value[: CONFLUENT_BYTES if value[:1] == CONFLUENT else SINGLE_OBJECT_BYTES]
+
+
+def rows_by_header(values: Sequence[bytes | None]) -> dict[bytes, list[int]]:
+    rows = defaultdict(list)
+    for row, value in enumerate(values):
+        if value is not None:
+            rows[header_of(value)].append(row)
+    return rows
+
+
+def fault_of(header: bytes) -> str | None:
+    """Why these leading bytes are no header, or None if they are one."""
+    if header.startswith((CONFLUENT, SINGLE_OBJECT)):
+        whole = len(header) == (CONFLUENT_BYTES if header[:1] == CONFLUENT else SINGLE_OBJECT_BYTES)
+        return None if whole else "the message is too short to hold its header"
+    if not header:
+        return "the message is empty"
+    if header.lstrip().startswith((b'{"', b"{ ", b"{\n", b"{\r", b"{}", b"[{")):
+        return "the message is JSON, and this topic takes Avro"
+    if header.startswith(b"Obj\x01"):
+        return "the message is an Avro container file, not one framed record"
+    return (
+        f"the first byte is 0x{header[0]:02x}, which starts neither Confluent framing nor Avro single-object "
+        "encoding (for records with no header, name their schema in bare_schemas)"
+    )

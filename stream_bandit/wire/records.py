@@ -1,0 +1,62 @@
+"""Between decoded records and what the engine takes and gives."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit.columns.kernel import Array
+from stream_bandit.engine.batches import Clicks, Requests
+from stream_bandit.engine.inputs import clicks_from, requests_from
+from stream_bandit.wire.schemas import own_schema
+
+_EARLIEST_MS = 10**11  # 1973 as milliseconds, and the year 5138 as seconds
+_FURTHEST_AHEAD_MS = 86_400_000
+_MILLIS = pa.timestamp("ms")
+
+
+def requests_of(records: pa.RecordBatch) -> Requests:
+    """Takes request or decision records."""
+    return requests_from(**{name: records.column(name) for name in own_schema("request").fields})
+
+
+def clicks_of(records: pa.RecordBatch) -> Clicks:
+    return clicks_from(**{name: records.column(name) for name in own_schema("click").fields})
+
+
+def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
+    """The requests' own columns, then the given ones: each a NumPy or Arrow array, or one value for all."""
+    schema = own_schema("decision").arrow
+    arrays = request_records.columns
+    for field in list(schema)[len(arrays) :]:
+        value = columns[field.name]
+        if isinstance(value, pa.Array):
+            arrays.append(value if value.type == field.type else value.cast(field.type))
+        elif isinstance(value, np.ndarray | list):
+            arrays.append(pa.array(value, field.type))
+        else:
+            arrays.append(pa.repeat(pa.scalar(value, field.type), len(request_records)))
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def to_dicts(records: pa.RecordBatch) -> list[dict[str, Any]]:
+    """A dict for each record, with times as epoch milliseconds and maps as dicts."""
+    columns = [column.view(pa.int64()) if column.type == _MILLIS else column for column in records.columns]
+    dicts: list[dict[str, Any]] = pa.RecordBatch.from_arrays(columns, records.schema.names).to_pylist()
+    for name in (field.name for field in records.schema if pa.types.is_map(field.type)):
+        for record in dicts:
+            record[name] = None if record[name] is None else dict(record[name])
+    return dicts
+
+
+def time_faults(records: pa.RecordBatch, now_ms: int) -> Iterator[tuple[Array, str]]:
+    """Masks of the rows whose times cannot be right, each with its cause."""
+    names = records.schema.names
+    if "time" in names:
+        times = records.column("time").to_numpy().view(np.int64)
+        yield times < _EARLIEST_MS, "time is before 1973: it must be in milliseconds, not seconds"
+        yield times > now_ms + _FURTHEST_AHEAD_MS, "time is more than a day in the future: it must be in milliseconds"
+    if "expires_at" in names and (expiry := records.column("expires_at")).null_count < len(records):
+        expiries = expiry.view(pa.int64()).fill_null(_EARLIEST_MS).to_numpy()
+        yield expiries < _EARLIEST_MS, "expires_at is before 1973: it must be in milliseconds, not seconds"

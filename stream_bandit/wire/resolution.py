@@ -1,0 +1,153 @@
+"""Reads what one writer schema wrote as our current record.
+
+Fields are matched by name, as in Avro's schema resolution. Beyond it, the record's own name does not matter, a
+null takes our default, an enum reads as a string, and times in finer units become milliseconds.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import fastavro
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stream_bandit.errors import InvalidInput
+from stream_bandit.wire import bulk, single
+from stream_bandit.wire.plain import PARSE_ERRORS, plain_schema, without_null
+from stream_bandit.wire.schemas import OwnSchema, Schema, own_kind_of
+
+_TICKS_PER_MS = {"timestamp-micros": 1_000, "timestamp-nanos": 1_000_000}
+_PROMOTIONS = {("int", "long"), ("int", "double"), ("long", "double"), ("float", "double")}
+
+
+class Resolver:
+    """Raises InvalidInput if no record of this writer could be read."""
+
+    def __init__(self, own: OwnSchema, writer: Schema) -> None:
+        try:
+            plain = plain_schema(writer)
+        except PARSE_ERRORS as error:
+            raise InvalidInput(f"the writer schema cannot be used: {error}") from None
+        if (kind := own_kind_of(writer)) not in (None, own.kind):
+            raise InvalidInput(f"the message is a record of kind {kind}, where {own.kind} is expected")
+        theirs = {field["name"]: field["type"] for field in plain["fields"]}
+        ours = {field["name"]: field["type"] for field in own.plain["fields"]}
+        for name, field in own.fields.items():
+            if name not in theirs and "default" not in field:
+                raise InvalidInput(f"the writer schema has no {name} field")
+
+        self._own, self._parsed = own, fastavro.parse_schema(plain)
+        self._ticks = {f["name"]: ticks for f in writer["fields"] if (ticks := _ticks_per_ms(f["type"])) > 1}
+        self._is_current = plain == own.plain and not self._ticks
+        self._in_bulk = bulk.can_read(plain) and all(_fits(theirs[name], ours[name]) for name in ours.keys() & theirs)
+        self._bulk = bulk.BulkReader(plain if self._in_bulk else own.plain)
+        self._defaults = {
+            name: pa.scalar(field["default"], own.arrow.field(name).type)
+            for name, field in own.fields.items()
+            if "default" in field
+        }
+
+    def read(self, values: Sequence[bytes], skip: int) -> tuple[pa.RecordBatch, dict[int, str]]:
+        """The records after `skip` bytes of header, and the cause for each position that gave none."""
+        if self._in_bulk:
+            records, causes = self._bulk.read(values, skip)
+            return self._conform(self._drop_incomplete(records, causes), self._ticks), causes
+        bodies, causes = [], {}
+        for at, value in enumerate(values):
+            try:
+                bodies.append(single.write(self._own, self._project(value[skip:])))
+            except InvalidInput as error:
+                causes[at] = str(error)
+        return self._conform(self._bulk.read(bodies, 0)[0], {}), causes
+
+    def read_one(self, body: bytes) -> dict[str, Any]:
+        if self._is_current:
+            return dict(single.read(body, self._parsed))
+        record = self._project(body)
+        single.write(self._own, record)  # for its type checks
+        return {name: record.get(name, copy(field.get("default"))) for name, field in self._own.fields.items()}
+
+    def _project(self, body: bytes) -> dict[str, Any]:
+        record = single.read(body, self._parsed)
+        known = {name: _tidied(record[name]) for name in self._own.fields if record.get(name) is not None}
+        for name, ticks in self._ticks.items():
+            if isinstance(known.get(name), int):
+                known[name] //= ticks
+        return known
+
+    def _drop_incomplete(self, records: pa.RecordBatch, causes: dict[int, str]) -> pa.RecordBatch:
+        for name in self._own.fields:
+            if name not in self._defaults and (column := records.column(name)).null_count:
+                positions = np.delete(np.arange(len(records) + len(causes)), list(causes))
+                absent = column.is_null().to_numpy(zero_copy_only=False)
+                causes.update(dict.fromkeys(positions[absent].tolist(), f"{name} is missing"))
+                records = records.filter(~absent)
+        return records
+
+    def _conform(self, records: pa.RecordBatch, ticks: dict[str, int]) -> pa.RecordBatch:
+        written = dict(zip(records.schema.names, records.columns, strict=True))
+        columns = []
+        for field in self._own.arrow:
+            column = written.get(field.name)
+            if column is None:
+                column = pa.repeat(self._defaults[field.name], len(records))
+            elif not self._is_current:
+                column = _converted(column, field.type, ticks.get(field.name, 1))
+                if column.null_count and not field.nullable:
+                    column = column.fill_null(self._defaults[field.name])
+            columns.append(column if column.type == field.type else column.view(field.type))
+        return pa.RecordBatch.from_arrays(columns, schema=self._own.arrow)
+
+
+def _ticks_per_ms(node: Any) -> int:
+    if isinstance(node, list):
+        return max(map(_ticks_per_ms, node), default=1)
+    return _TICKS_PER_MS.get(node.get("logicalType", ""), 1) if isinstance(node, dict) else 1
+
+
+def _fits(theirs: Any, ours: Any) -> bool:
+    """Whether every value of the writer's type converts to ours. If not, each value is tried on its own."""
+    match without_null(theirs), without_null(ours):
+        case ({"items": their_inner}, {"items": our_inner}) | ({"values": their_inner}, {"values": our_inner}):
+            return _fits(their_inner, our_inner)
+        case {"symbols": their_symbols}, {"symbols": our_symbols}:
+            return set(their_symbols) <= set(our_symbols)
+        case {"type": "enum"}, "string":
+            return True
+        case str(their_name), str(our_name):
+            return their_name == our_name or (their_name, our_name) in _PROMOTIONS
+    return False
+
+
+def _tidied(value: Any) -> Any:
+    """A value without null entries, and with bytes read as text."""
+    match value:
+        case dict():
+            return {key: _tidied(item) for key, item in value.items() if item is not None}
+        case list():
+            return [_tidied(item) for item in value if item is not None]
+        case bytes():
+            return value.decode(errors="surrogateescape")  # Writing it back then reports bad UTF-8.
+    return value
+
+
+def _converted(column: pa.Array, kind: pa.DataType, ticks: int = 1) -> pa.Array:
+    """A column as the given type, without null entries in its lists and maps."""
+    absent = column.is_null() if column.null_count else None
+    if pa.types.is_timestamp(kind):
+        milliseconds = column.fill_null(0).to_numpy().astype(np.int64) // ticks
+        return pa.array(milliseconds, kind, mask=None if absent is None else absent.to_numpy(zero_copy_only=False))
+    if not kind.num_fields:
+        return column.cast(kind, safe=False)
+    is_map = pa.types.is_map(kind)
+    offsets, items = column.offsets.to_numpy(), column.items if is_map else column.values
+    keys = column.keys if is_map else None
+    if items.null_count:
+        present = items.is_valid()
+        offsets = np.append(0, np.cumsum(present.to_numpy(zero_copy_only=False)))[offsets].astype(np.int32)
+        items, keys = items.filter(present), None if keys is None else pc.filter(keys, present)
+    if is_map:
+        return pa.MapArray.from_arrays(offsets, keys, _converted(items, kind.item_type), kind, mask=absent)
+    return pa.ListArray.from_arrays(offsets, _converted(items, kind.value_type), kind, mask=absent)
