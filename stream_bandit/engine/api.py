@@ -12,7 +12,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import report, snapshot
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.engine.bandit import DEFAULT_FLOOR, DEFAULT_WINDOW_S, HOLD_MS, Bandit, Options
-from stream_bandit.engine.batches import REASON_NAMES, Clicks, Requests
+from stream_bandit.engine.batches import REASON_NAMES, Clicks, Reason, Requests
 from stream_bandit.engine.inputs import clicks_from, milliseconds, requests_from
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.evidence import CLICKS, EXPOSURE
@@ -91,7 +91,9 @@ class Engine:
         _refuse_faults(requests)
         bandit = self._bandit
         choices = bandit.decide(requests)
-        bandit.join.held.release(bandit.clock.now - HOLD_MS)
+        if (choices.reason != Reason.stale.value).any():
+            bandit.join.held.bring_forward(bandit.clock.now + bandit.join.window_ms)
+            bandit.join.held.release(bandit.clock.now - HOLD_MS)
         return Decisions(bandit.catalog.ids[choices.ad], choices.propensity.copy(), REASON_NAMES[choices.reason])
 
     def observe_clicks(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:

@@ -12,6 +12,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.ragged import Ragged
 
 NO_AD = -1
+_END_OF_TIME = 2**60  # Within this, sums and differences of times cannot overflow.
 
 
 class Reason(IntEnum):
@@ -58,6 +59,7 @@ class _Batch:
         """Each way in which rows can be unusable: a mask of those rows, and the cause."""
         yield self.id_bytes == 0, "request_id is empty"
         yield self.id_bytes > limits.MAX_ID_BYTES, f"request_id is longer than {limits.MAX_ID_BYTES} bytes"
+        yield (self.time < -_END_OF_TIME) | (self.time > _END_OF_TIME), "time is not in epoch milliseconds"
 
 
 @dataclass

@@ -52,6 +52,12 @@ class HeldEvents:
             young = stamps >= stamped_before
             self._drop(int(young.argmax()) if young.any() else len(stamps))
 
+    def bring_forward(self, latest: int) -> None:
+        """Cap the stamps, so that a wild one at the front cannot keep all behind it waiting for ever."""
+        stamps = self._rows["stamp"]
+        if len(stamps) and stamps[0] > latest:
+            np.minimum(stamps, latest, out=stamps)
+
     def _drop(self, count: int) -> None:
         self.waiting -= int(np.count_nonzero(self._rows["waiting"][:count]))
         self._rows.drop_first(count)

@@ -29,8 +29,8 @@ def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) ->
         elif isinstance(value, pa.Array):
             column = value
         else:
-            nested = kind if kind is not None and kind.num_fields else None
-            column = pa.array(value if _is_column(value) else [value], nested)
+            # Only maps need their type told. Told to expect a list, Arrow would split a string into letters.
+            column = pa.array(value if _is_column(value) else [value], kind if isinstance(kind, pa.MapType) else None)
         if kind is not None and column.type != kind:
             column = column.cast(kind)
     except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
