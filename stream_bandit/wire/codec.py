@@ -174,7 +174,7 @@ def _default_codec() -> Codec:
 
 
 def encode(kind: str, record: Mapping[str, Any]) -> bytes:
-    """A record ("ad", "request", "decision" or "click") as a Kafka value, in Avro single-object encoding.
+    """A record (of a kind in schemas/, such as "request") as a Kafka value, in Avro single-object encoding.
 
     Times are epoch milliseconds. Fields that are left out take their defaults.
     """

@@ -18,7 +18,8 @@ _MILLIS = pa.timestamp("ms")
 
 def requests_of(records: pa.RecordBatch) -> Requests:
     """Takes request or decision records."""
-    return requests_from(**{name: records.column(name) for name in own_schema("request").fields})
+    names = own_schema("request").fields.keys() - {"reply_partition"}  # That one is the worker's business.
+    return requests_from(**{name: records.column(name) for name in names})
 
 
 def clicks_of(records: pa.RecordBatch) -> Clicks:
