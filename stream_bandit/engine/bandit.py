@@ -15,7 +15,7 @@ from stream_bandit.engine.catalog import Catalog
 from stream_bandit.engine.chooser import Chooser
 from stream_bandit.engine.clock import BEFORE_TIME, EventClock
 from stream_bandit.engine.features import FeatureEncoder
-from stream_bandit.engine.impressions import RETRY_MS
+from stream_bandit.engine.impressions import BY_FLOOR, RETRY_MS
 from stream_bandit.engine.join import Join
 from stream_bandit.engine.schedule import FitSchedule
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
@@ -47,7 +47,7 @@ class Bandit:
         self.counts: Counter[str] = Counter()
         self.encoder = FeatureEncoder()
         self.clock = EventClock(window_ms)
-        self.join = Join(window_ms, self.catalog, self.counts, self._learn)
+        self.join = Join(window_ms, self.catalog, self.counts, self._book, self._learn)
         self.schedule = FitSchedule(window_ms)
         self.chooser = Chooser(self.policy, options.floor, self.catalog, self.ledger)
         self.follows_requests = True  # until the caller says how far clicks have been read
@@ -120,7 +120,7 @@ class Bandit:
                 "ad": choices.ad,
                 "propensity": choices.propensity,
                 "shard": requests.shard,
-                "marks": np.zeros(len(requests), np.uint8),
+                "marks": (choices.reason == Reason.floor.value) * np.uint8(BY_FLOOR),
                 "feature_count": features.lengths.astype(np.uint8),
                 "features": features.values,
             }
@@ -164,11 +164,13 @@ class Bandit:
         self.counts["no_eligible_ad"] += reasons[Reason.no_eligible_ad]
         self.counts["stale"] += reasons[Reason.stale]
 
+    def _book(self, feedback: Feedback) -> None:
+        if feedback.column != EXPOSURE:
+            self.ledger.books.add(feedback.ad_key, feedback.column, feedback.amount)
+
     def _learn(self, feedback: Feedback) -> None:
         feedback.add_to(self.ledger)
         self.policy.learn(feedback, self.ledger, self.memory)
-        if feedback.column != EXPOSURE:
-            self.ledger.books.add(feedback.ad_key, feedback.column, feedback.amount)
         if feedback.column == CLICKS:
             self.schedule.count_clicks(len(feedback.amount))
         elif feedback.column == TRIES:

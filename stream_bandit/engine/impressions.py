@@ -10,6 +10,7 @@ from stream_bandit.engine.delay import STEPS
 from stream_bandit.errors import InvalidInput
 
 CLICKED = 1
+BY_FLOOR = 128
 RETRY_MS = 60_000
 # With "features", their values end to end, these are a batch of impressions wherever one is passed or stored.
 COLUMNS = {

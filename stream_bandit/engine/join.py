@@ -11,16 +11,21 @@ from stream_bandit.columns.fifo import take
 from stream_bandit.columns.hashing import MISSING
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import group_equal
+from stream_bandit.engine import gaps
 from stream_bandit.engine.batches import Clicks
 from stream_bandit.engine.catalog import Catalog
 from stream_bandit.engine.clock import BEFORE_TIME
-from stream_bandit.engine.delay import LEVELS, DelayCurve
+from stream_bandit.engine.delay import LEVELS, STEPS, DelayCurve
 from stream_bandit.engine.held import HeldEvents
-from stream_bandit.engine.impressions import CLICKED, OpenImpressions
+from stream_bandit.engine.impressions import BY_FLOOR, CLICKED, OpenImpressions
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback
 
 _LEAST_GRACE_MS = 120_000
+_GAP_MEMORY_MS = 86_400_000  # past the horizon, for a shard that is adopted long after its checkpoint
+_FLOOR_COUNTS = {TRIES: "floor_impressions", CLICKS: "floor_clicks"}
 _FEEDBACK_ROWS = 65_536  # Bounds the temporary arrays when a whole window changes level at once.
+
+Listener = Callable[[Feedback], None]
 
 
 class Journal:
@@ -38,9 +43,7 @@ class Journal:
 
 
 class Join:
-    def __init__(
-        self, window_ms: int, catalog: Catalog, counts: Counter[str], learn: Callable[[Feedback], None]
-    ) -> None:
+    def __init__(self, window_ms: int, catalog: Catalog, counts: Counter[str], book: Listener, learn: Listener) -> None:
         self.window_ms = window_ms
         self.impressions = OpenImpressions()
         self.held = HeldEvents()
@@ -49,7 +52,8 @@ class Join:
         self.clicks_through = BEFORE_TIME
         # Exposure in the ledger always equals what these cutoffs give for the open impressions.
         self.cutoffs = np.full(len(LEVELS), BEFORE_TIME, np.int64)
-        self._catalog, self._counts, self._learn = catalog, counts, learn
+        self.gaps = gaps.NO_GAPS  # Impressions inside these are in the books, and nowhere else in the ledger.
+        self._catalog, self._counts, self._book, self._learn = catalog, counts, book, learn
 
     @property
     def horizon(self) -> int:
@@ -65,11 +69,36 @@ class Join:
         if self.held.waiting and len((early := self.held.claim(impressions["key"]))["key"]):
             self._credit(early, self.impressions.find_shown(early["key"], early["time"], BEFORE_TIME))
 
-    def adopt(self, impressions: Arrays, cutoffs: Array) -> None:
-        """Add impressions whose exposure the ledger already holds, as of the given cutoffs."""
+    def adopt(self, impressions: Arrays, cutoffs: Array, their_gaps: Array | None = None) -> None:
+        """Add impressions whose exposure the ledger already holds, as of the given cutoffs and gaps."""
         first = len(self.impressions)
         self.impressions.append(impressions)
+        if their_gaps is not None:
+            self._relearn(their_gaps, cutoffs, first)
         self._report(EXPOSURE, *self.impressions.exposure_changes(cutoffs, self.cutoffs, first))
+
+    def pause_learning(self, since: int) -> None:
+        """Unlearn the impressions after this time, and learn from no new ones until a click is credited."""
+        if not gaps.is_open(self.gaps):
+            self._toggle_gap(since)
+
+    def _toggle_gap(self, time: int) -> None:
+        before, self.gaps = self.gaps, gaps.toggled(self.gaps, time)
+        self._relearn(before, self.cutoffs)
+
+    def _relearn(self, old_gaps: Array, cutoffs: Array, first: int = 0) -> None:
+        """Add or take back all that was reported of the rows that have left or entered a gap."""
+        if np.array_equal(old_gaps, self.gaps):
+            return
+        times = self.impressions["time"][first:]
+        sign = gaps.inside(old_gaps, times).astype(np.int8) - gaps.inside(self.gaps, times)
+        moved = np.flatnonzero(sign)
+        rows, amounts = moved + first, sign[moved].astype(np.float64)
+        clicked = self.impressions["marks"][rows] & CLICKED != 0
+        exposure = sum(step * (times[moved] <= cutoff) for step, cutoff in zip(STEPS, cutoffs, strict=True))
+        self._tell(TRIES, rows, amounts, self._learn)
+        self._tell(CLICKS, rows[clicked], amounts[clicked], self._learn)
+        self._tell(EXPOSURE, rows, amounts * exposure, self._learn)
 
     def click(self, clicks: Clicks, stamps: Array) -> Array:
         """Credit clicks, and hold those whose impression is unknown. Returns the rewarded ones' times."""
@@ -103,6 +132,9 @@ class Join:
         self._counts["duplicate_clicks"] += in_time - len(first)
         self._counts["clicks"] += len(first)
         if len(first):
+            if gaps.is_open(self.gaps):
+                # By the click's own time: if a tracker's backlog arrives after all, the gap shrinks to nothing.
+                self._toggle_gap(int(clicks["time"][first].min()))
             rows = rows[first]
             impressions["marks"][rows] |= CLICKED
             marks = {name: impressions[name][rows] for name in ("key", "time", "shard", "marks")}
@@ -119,6 +151,8 @@ class Join:
         self._report(EXPOSURE, *self.impressions.exposure_changes(self.cutoffs, cutoffs))
         self.cutoffs = cutoffs
         self.impressions.expire(self.horizon)
+        if len(self.gaps):
+            self.gaps = gaps.since(self.gaps, self.horizon - _GAP_MEMORY_MS)
 
     def exposure_due(self) -> tuple[Array, Array]:
         """The ads and amounts that `settle` would report. Changes nothing."""
@@ -130,26 +164,35 @@ class Join:
         cutoffs: Array = np.maximum(self.clicks_through - delays.ages, BEFORE_TIME)
         return cutoffs
 
-    def _report(self, column: int, all_rows: Array, amounts: Array) -> None:
+    def _report(self, column: int, rows: Array, amounts: Array) -> None:
+        if column in _FLOOR_COUNTS:
+            self._counts[_FLOOR_COUNTS[column]] += int(np.count_nonzero(self.impressions["marks"][rows] & BY_FLOOR))
+        if len(self.gaps) and (untaught := gaps.inside(self.gaps, self.impressions["time"][rows])).any():
+            self._tell(column, rows[untaught], amounts[untaught], self._book)
+            rows, amounts = rows[~untaught], amounts[~untaught]
+        self._tell(column, rows, amounts, self._book, self._learn)
+
+    def _tell(self, column: int, all_rows: Array, amounts: Array, *listeners: Listener) -> None:
         impressions = self.impressions
         for start in range(0, len(all_rows), _FEEDBACK_ROWS):
             rows = all_rows[start : start + _FEEDBACK_ROWS]
-            self._learn(
-                Feedback(
-                    column,
-                    amounts[start : start + _FEEDBACK_ROWS],
-                    impressions["key"][rows],
-                    self._catalog.index.keys[impressions["ad"][rows]],
-                    impressions["propensity"][rows],
-                    impressions.features(rows),
-                )
+            feedback = Feedback(
+                column,
+                amounts[start : start + _FEEDBACK_ROWS],
+                impressions["key"][rows],
+                self._catalog.index.keys[impressions["ad"][rows]],
+                impressions["propensity"][rows],
+                impressions.features(rows),
             )
+            for listener in listeners:
+                listener(feedback)
 
     def progress(self) -> Arrays:
         """All state but the impressions and the held clicks."""
-        times = {"clicks_through": np.array(self.clicks_through), "cutoffs": self.cutoffs}
+        times = {"clicks_through": np.array(self.clicks_through), "cutoffs": self.cutoffs, "gaps": self.gaps}
         return {**times, **nest(delays=self.delays.state())}
 
     def resume(self, progress: Arrays) -> None:
         self.clicks_through, self.cutoffs = int(progress["clicks_through"]), progress["cutoffs"]
+        self.gaps = progress["gaps"]
         self.delays.load(section(progress, "delays"))

@@ -29,6 +29,19 @@ def rate_and_interval(clicks: Array, exposure: Array) -> tuple[Array, Array, Arr
     return rate, (centre - reach).clip(0, rate), (centre + reach).clip(rate, 1)
 
 
+def lift(counts: Mapping[str, int], impressions: int) -> dict[str, float] | None:
+    """How many more clicks all traffic earns than the floor's, which is even rotation, with a 95% interval.
+
+    Both have the same ages, so clicks still to come do not bias it. Given all the clicks, the floor's are binomial.
+    """
+    floor = {name: counts.get(name, 0) for name in ("floor_impressions", "floor_clicks")}
+    if not floor["floor_clicks"]:
+        return None
+    shares = rate_and_interval(np.array(floor["floor_clicks"]), np.array(counts["clicks"]))
+    value, high, low = (float(floor["floor_impressions"] / impressions / share - 1) for share in shares)
+    return {"value": value, "low": low, "high": high, **floor}
+
+
 def arms(ad_ids: Sequence[str], books: Array, learned_clicks: Array, exposure: Array) -> list[dict[str, Any]]:
     """A dict an ad. `books` has its impressions and clicks; the rate is from what was learned."""
     impressions, clicks = books[:, :2].round().astype(np.int64).T
