@@ -1,0 +1,1 @@
+"""Benchmarks. Each is run with `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Regret of every policy beside tuned peers, in worlds whose click rates are known."""
