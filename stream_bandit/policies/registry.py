@@ -3,15 +3,46 @@
 from pydantic import ValidationError
 
 from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.policies.asy_cname import AsyCname
+from stream_bandit.policies.auto import Auto
 from stream_bandit.policies.base import Policy
+from stream_bandit.policies.bootstrap import Bootstrap
+from stream_bandit.policies.cname import Cname
 from stream_bandit.policies.con_cname import ConCname
+from stream_bandit.policies.epsilon_greedy import EpsilonGreedy
+from stream_bandit.policies.exp3 import Exp3
 from stream_bandit.policies.fixed import Fixed
+from stream_bandit.policies.greedy import Greedy
+from stream_bandit.policies.linucb import LinUcb
 from stream_bandit.policies.random import Random
+from stream_bandit.policies.softmax import Softmax
+from stream_bandit.policies.syn_cname import SynCname
 from stream_bandit.policies.thompson import Thompson
 from stream_bandit.policies.ucb1 import Ucb1
+from stream_bandit.policies.ucb_normal import UcbNormal
 
-POLICIES: dict[str, type[Policy]] = {p.name: p for p in (Ucb1, Thompson, ConCname, Random, Fixed)}
-DEFAULT_POLICY = "thompson"
+POLICIES: dict[str, type[Policy]] = {
+    p.name: p
+    for p in (
+        Auto,
+        Ucb1,
+        Thompson,
+        ConCname,
+        Cname,
+        SynCname,
+        AsyCname,
+        Bootstrap,
+        LinUcb,
+        UcbNormal,
+        EpsilonGreedy,
+        Greedy,
+        Softmax,
+        Exp3,
+        Random,
+        Fixed,
+    )
+}
+DEFAULT_POLICY = "auto"
 
 
 def parse_policy(text: str) -> Policy:

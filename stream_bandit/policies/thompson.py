@@ -11,23 +11,29 @@ from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.evidence import Evidence, Groups
 from stream_bandit.policies.base import Model, Policy
 from stream_bandit.policies.ranking import share_of_wins
-
-_MOST_DRAWS_IN_ALL = 400_000
+from stream_bandit.policies.rates import columns_of, highest
 
 
 class Thompson(Policy):
     name = "thompson"
+    shortlist = 256
 
     alpha: PositiveFloat = 1.0
     beta: PositiveFloat = 1.0
-    draws: int = Field(256, ge=1, le=65_536)
+    draws: int = Field(64, ge=1, le=4096)
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
         # Exposure, not tries: an ad shown a second ago has had no time to be clicked.
         _, clicks, exposure = evidence.counts()
-        shape = (evidence.ads, min(self.draws, max(4, _MOST_DRAWS_IN_ALL // evidence.ads)))
-        rates = rng.beta((self.alpha + clicks)[:, None], (self.beta + exposure - clicks)[:, None], shape)
-        return {"rates": rates.astype(np.float32), "priority": evidence.worth(rates.max(axis=1))}
+        hits, misses = self.alpha + clicks, self.beta + exposure - clicks
+        # In a large catalog every ad gets one draw, and only the winners of that get the full number.
+        first = rng.beta(hits, misses)
+        priority = evidence.worth(first)
+        finalists = highest(priority, self.shortlist)
+        draws = np.ones((len(finalists) + 1, self.draws), np.float32)
+        draws[:-1] = rng.beta(hits[finalists, None], misses[finalists, None], draws[:-1].shape)
+        first[finalists] = 1
+        return {"draws": draws, "rows": columns_of(finalists, evidence.ads), "scales": first, "priority": priority}
 
     def probabilities(self, model: Model, evidence: Evidence, groups: Groups) -> Array:
-        return share_of_wins(model["rates"], groups)
+        return share_of_wins(model["draws"], model["rows"], model["scales"], groups)

@@ -4,38 +4,19 @@ Reference: Auer, Cesa-Bianchi and Fischer, Finite-time Analysis of the Multiarme
 """
 
 import numpy as np
-from numpy.random import Generator
-from pydantic import PositiveFloat
+from pydantic import Field
 
-from stream_bandit.columns.kernel import Array, Arrays
-from stream_bandit.evidence import Evidence, Groups
-from stream_bandit.policies.base import Model, Policy
-from stream_bandit.policies.ranking import share_of_best
+from stream_bandit.columns.kernel import Array
+from stream_bandit.evidence import Evidence
+from stream_bandit.policies.bounds import ALMOST_UNTRIED, UpperBound
 
 
-class Ucb1(Policy):
+class Ucb1(UpperBound):
     name = "ucb1"
 
-    c: PositiveFloat = 1.0  # scales the bonus
+    c: float = Field(1.0, gt=0, le=100)  # scales the bonus
 
-    def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
+    def bounds(self, evidence: Evidence, horizon: int) -> tuple[Array, Array, Array]:
         tries, clicks, exposure = evidence.counts()
-        rate = clicks / np.maximum(exposure, 1)
-        width = self.c * np.sqrt(2 * np.log(tries.sum() + horizon + 1))
-        bound = rate + width / np.sqrt(np.maximum(tries, 1e-12))
-
-        # One at a time, each try would lower the leader's bound until another ad led. Find the level that
-        # the bounds sink to over the horizon, and give each ad the tries that take it there.
-        mean, bonus = evidence.worth(rate), width * evidence.per_click
-        low, high = mean.max(), mean.max() + bonus.max()
-        for _ in range(30):
-            level = (low + high) / 2
-            needed = np.maximum((bonus / np.maximum(level - mean, 1e-12)) ** 2 - tries, 0)
-            low, high = (level, high) if needed.sum() > horizon else (low, level)
-        return {"bound": bound, "needed": needed, "priority": evidence.worth(bound)}
-
-    def probabilities(self, model: Model, evidence: Evidence, groups: Groups) -> Array:
-        needed = model["needed"][groups.ads] * groups.eligible
-        total = needed.sum(axis=1, keepdims=True)
-        leader = share_of_best(groups.worth(model["bound"][groups.ads]))
-        return np.where(total > 0, needed / np.maximum(total, 1e-300), leader)
+        tries = np.maximum(tries, ALMOST_UNTRIED)
+        return clicks / np.maximum(exposure, 1), self.c * np.sqrt(2 * np.log(tries.sum() + horizon + 1) / tries), tries

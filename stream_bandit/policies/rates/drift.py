@@ -1,0 +1,103 @@
+"""Forgets an ad's past to the extent that its rate seems to have changed.
+
+Memory keeps the shared totals as they stood at a few moments, closer together toward the present. At any of
+them an ad's rate may have been drawn afresh from the prior. Summing over where that last happened gives the
+posterior of the rate now. How often it happens is learned across ads, so steady rates lose almost nothing.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stream_bandit.columns.bundle import nest, section
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.policies.rates.estimate import Rates
+from stream_bandit.policies.rates.lookup import highest, places
+from stream_bandit.policies.rates.shrinkage import log_evidence, overall_rate, posterior
+
+_MOST_ADS = 128  # the most exposed; the rest have little to forget
+_MOMENTS = 14
+_LEAST_CLICKS, _MOST_CLICKS, _SHARE_OF_CLICKS = 20, 2000, 1 / 40  # between one moment and the next
+# How many times each ad's rate changes over the whole history, and the belief in each before any clicks.
+_CHANGES = np.array([0.003, 0.1, 0.3, 1, 3, 9])
+_LOG_BELIEF = np.log([0.7, 0.1, 0.08, 0.06, 0.04, 0.02])
+
+
+def _last_change(segments: Array, hazards: Array) -> tuple[Array, Array]:
+    """The log likelihood of each set of hazards, and under each the chance that the last change was at each moment.
+
+    `segments` [from, to, ads] is the log evidence for one rate between two moments, and `hazards` [sets, moments]
+    the chance of a change at each.
+    """
+    moments, ads = segments.shape[1] - 1, segments.shape[2]
+    step = segments[:, 1:] - segments[:, :-1]
+    chances, likelihood = np.zeros((len(hazards), moments, ads)), np.zeros(len(hazards))
+    for now in range(moments):
+        hazard = hazards[:, now, None] if now else np.ones((len(hazards), 1))
+        running = chances[:, : now + 1]
+        running *= 1 - hazard[:, None]
+        running[:, now] = hazard
+        running *= np.exp((step[: now + 1, now] - step[: now + 1, now].max(axis=0)).clip(-200))
+        total = running.sum(axis=1, keepdims=True)
+        running /= total
+        likelihood += np.log(total).sum(axis=(1, 2))
+    return likelihood, chances
+
+
+def _present(times: Array, clicks: Array, expected: Array, shape: float) -> tuple[Array, Array, float]:
+    """From running totals [moments, ads]: gamma posteriors of rate / prior now, and the changes in all that time."""
+    got, due = (np.maximum(totals - totals[:, None], 0) for totals in (clicks, expected))
+    spans = np.diff(times, prepend=0) / times[-1]
+    hazards = -np.expm1(-_CHANGES[:, None] * (spans[:-1] + spans[1:]) / 2)
+    likelihood, chances = _last_change(log_evidence(got, due, 1 / shape), hazards)
+    belief = posterior(likelihood + _LOG_BELIEF)
+    chance = np.tensordot(belief, chances, 1)
+    means = (shape + got[:-1, -1]) / (shape + due[:-1, -1])
+    mean = (chance * means).sum(axis=0)
+    variance = (chance * (means / (shape + due[:-1, -1]) + (means - mean) ** 2)).sum(axis=0)
+    return mean**2 / variance, mean / variance, float(belief @ _CHANGES)
+
+
+def _add_moment(past: Arrays, ad_keys: Array, rates: Rates, now: float) -> Arrays:
+    ads = highest(rates.exposure, _MOST_ADS)
+    totals = np.stack([rates.clicks[ads], rates.exposure[ads]])
+    # An ad that was not being followed is taken to have earned all its totals just now.
+    earlier = np.pad(past["totals"], ((0, 0), (0, 0), (0, 1)))[..., places(past["ads"], ad_keys[ads])]
+    history, times = np.concatenate([earlier, totals[:, None]], axis=1), np.append(past["times"], now)
+    if len(times) > _MOMENTS:
+        crowded = 1 + np.argmin((times[2:] - times[:-2]) / (now - times[:-2]) ** 0.7)
+        history, times = np.delete(history, crowded, axis=1), np.delete(times, crowded)
+    prior = rates.prior[ads]
+    shape, expected, changes = _present(times, history[0], history[1] * prior, rates.prior_clicks)
+    kept = np.stack([shape - rates.prior_clicks, (expected - rates.prior_clicks) / prior])
+    forgotten = totals - kept
+    return {
+        "ads": ad_keys[ads],
+        "times": times,
+        "totals": history,
+        "forgotten": forgotten,
+        "changes": np.array(changes),
+    }
+
+
+def forget_changed(rates: Rates, ad_keys: Array, now: float, memory: Arrays) -> tuple[Rates, float]:
+    """The rates without the evidence that is out of date, and how often an ad's rate has changed so far.
+
+    `now` is the exposure of all ads ever, which serves as the clock.
+    """
+    past = section(memory, "drift")
+    if not past or now < past["times"][-1] / 2:
+        past = {"ads": ad_keys[:0], "times": np.zeros(1), "totals": np.zeros((2, 1, 0))}
+        past.update(forgotten=np.zeros((2, 0)), changes=np.array(0.0))
+    rate = overall_rate(rates.clicks, rates.exposure)
+    if (now - past["times"][-1]) * rate >= min(max(now * rate * _SHARE_OF_CLICKS, _LEAST_CLICKS), _MOST_CLICKS):
+        past = _add_moment(past, ad_keys, rates, now)
+        memory.update(nest(drift=past))
+    clicks, exposure = np.append(past["forgotten"], [[0], [0]], axis=1)[:, places(past["ads"], ad_keys)]
+    # A change can leave less certainty than the prior has, but never none.
+    least = -0.75 * rates.prior_clicks
+    clicks, exposure = (
+        np.maximum(rates.clicks - clicks, least),
+        np.maximum(rates.exposure - exposure, least / rates.prior),
+    )
+    return replace(rates, clicks=clicks, exposure=exposure), float(past["changes"])

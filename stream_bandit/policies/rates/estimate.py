@@ -1,0 +1,61 @@
+"""Puts the prior and the context lifts together, and decides when their slow parts are reviewed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stream_bandit.columns.bundle import nest, section
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.evidence import Evidence, cell_keys
+from stream_bandit.policies.rates.context import MOST_FEATURES, Cells, ContextLifts
+from stream_bandit.policies.rates.lookup import known_features
+from stream_bandit.policies.rates.overlap import ANY_REQUEST, lift_from_others, remember_lifts
+from stream_bandit.policies.rates.prior import prior_rates, review_prior
+
+_GROWTH = 0.2  # in tries or clicks, between reviews
+_MOST_FITS = 64  # between reviews, so that new features are noticed however much is already known
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Each ad's own rate has a gamma posterior. Exposure is weighted by the lift of the contexts it came in."""
+
+    tries: Array
+    clicks: Array
+    exposure: Array
+    pending: Array  # exposure still to come from tries already made
+    prior: Array
+    prior_clicks: float  # how many clicks the prior is worth
+    context: ContextLifts
+
+    @property
+    def mean(self) -> Array:
+        mean: Array = (self.prior_clicks + self.clicks) / (self.prior_clicks / self.prior + self.exposure)
+        return mean
+
+
+def _review_is_due(review: Arrays, totals: Array) -> bool:
+    if not review:
+        return True
+    return bool(review["fits"] >= _MOST_FITS or (abs(totals - review["totals"]) > _GROWTH * review["totals"]).any())
+
+
+def estimate_rates(evidence: Evidence, memory: Arrays) -> Rates:
+    """A policy that calls this in `fit` calls `record_overlap` in `learn`."""
+    tries, clicks, exposure = evidence.counts()
+    lift = lift_from_others(evidence.ledger, cell_keys(evidence.ad_keys, ANY_REQUEST), tries)
+    exposure, pending = exposure * lift, np.maximum(tries - exposure, 0) * lift
+
+    review, totals = section(memory, "review"), np.array([tries.sum(), clicks.sum()])
+    if due := _review_is_due(review, totals):
+        review = review_prior(evidence.ad_features, clicks, exposure)
+        review["features"], review["shares"] = known_features(evidence, MOST_FEATURES)
+        review.update(totals=totals, fits=np.array(0))
+    prior = prior_rates(review, evidence.ad_features, clicks, exposure)
+    cells = Cells(evidence, review, tries, clicks, exposure, prior)
+    if due:
+        review.update(cells.review())
+    context = cells.lifts()
+    memory.update(nest(review={**review, "fits": np.array(review["fits"] + 1)}))
+    remember_lifts(memory, evidence.ad_keys[context.ads], context.features, context.log_lifts)
+    return Rates(tries, clicks, exposure, pending, prior, float(1 / review["ad_variance"]), context)
