@@ -1,9 +1,14 @@
 """The header before each record's body, which says what schema wrote it."""
 
+import json
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+import avro.errors
+import avro.schema
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 CONFLUENT = b"\x00"  # then the registry's schema id: 4 bytes, big-endian
@@ -17,6 +22,15 @@ def confluent_header(schema_id: int) -> bytes:
 
 def single_object_header(schema: dict[str, Any]) -> bytes:
     return SINGLE_OBJECT + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+
+
+def single_object_headers(schema: dict[str, Any]) -> Iterator[bytes]:
+    """Each header that producers give this schema."""
+    yield single_object_header(schema)
+    # Apache's Python library departs from the specification: it fingerprints a timestamp as {"type":"long"}.
+    with warnings.catch_warnings(action="ignore"), suppress(avro.errors.AvroException):
+        theirs = avro.schema.parse(json.dumps(schema)).canonical_form
+        yield SINGLE_OBJECT + bytes.fromhex(fingerprint(theirs, "CRC-64-AVRO"))
 
 
 def header_of(value: bytes) -> bytes:

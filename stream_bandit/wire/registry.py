@@ -70,6 +70,9 @@ class Registry:
 
     def _texts(self, schema: Any) -> list[str]:
         """A schema's text, after those of the schemas it refers to."""
+        if not schema.schema_str:
+            self._client.clear_caches()  # It would give this same answer from now on.
+            raise LookupError("the answer holds no schema")
         texts = []
         for reference in schema.references or ():
             texts += self._texts(self._client.get_version(reference.subject, reference.version, deleted=True).schema)

@@ -17,7 +17,8 @@ _REFUSAL_S = 10  # A flood with one unknown id asks the registry once, and an id
 class Writers:
     def __init__(self, registry: Registry | None, extra: Iterable[Schema], bare: Mapping[str, Schema]) -> None:
         self._registry = registry
-        self._by_header = {framing.single_object_header(schema): schema for schema in (*extra, *released_schemas())}
+        schemas = (*extra, *released_schemas())
+        self._by_header = {header: schema for schema in schemas for header in framing.single_object_headers(schema)}
         self._bare = {kind: Resolver(own_schema(kind), schema) for kind, schema in bare.items()}
         self._resolvers: LRUCache[tuple[str, bytes], Resolver] = LRUCache(_MOST_SCHEMAS)
         self._refusals: TTLCache[tuple[str, bytes], str] = TTLCache(_MOST_REFUSALS, _REFUSAL_S)
