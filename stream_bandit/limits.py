@@ -1,6 +1,7 @@
 """Bounds on input and memory, set above real use. docs/limits.md lists them for users."""
 
 MAX_MESSAGE_BYTES = 256 * 1024  # A decision repeats its request, and must fit Kafka's default 1 MB.
+MAX_DEAD_LETTER_BYTES = 900_000  # A longer message is cut, to leave room for its headers.
 MAX_ID_BYTES = 256
 MAX_FEATURES = 64  # Of each kind: a request's context, its numbers, an ad's features.
 MAX_CANDIDATES = 10_000  # Also bounds `exclude`.

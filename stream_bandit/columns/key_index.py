@@ -70,3 +70,9 @@ def group_equal(keys: Array) -> tuple[Array, Array]:
     for row in range(len(keys) - 1, -1, -1):
         first[group[row]] = row
     return group, first
+
+
+def last_rows(values: Array) -> dict[int, int]:
+    """The last row at which each integer stands."""
+    rows = len(values) - 1 - group_equal(values[::-1].astype(np.uint64))[1]
+    return dict(zip(values[rows].tolist(), rows.tolist(), strict=True))

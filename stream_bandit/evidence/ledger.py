@@ -74,6 +74,10 @@ class Tally:
         self._shared[rows] = self._sums[rows]
         return {"keys": self.keys[rows], "sums": change[rows]}
 
+    def forget_shared(self) -> None:
+        self._sums -= self._shared
+        self._shared[:] = 0
+
     def prune(self, keep: int) -> None:
         rows = np.sort(np.argsort(-self.sums[:, 0], kind="stable")[:keep])
         self.index = KeyIndex(self.keys[rows])
@@ -107,6 +111,11 @@ class Ledger:
     def take_changes(self) -> Arrays:
         """What was observed here since the last call, in the form of `contents`."""
         return nest(**{name: tally.take_changes() for name, tally in self._tallies.items()})
+
+    def forget_shared(self) -> None:
+        """Keep only what `take_changes` has yet to hand over."""
+        for tally in self._tallies.values():
+            tally.forget_shared()
 
     def merge(self, contents: Arrays, shared: bool = True) -> None:
         """Add another ledger's contents or changes. `shared` keeps them out of `take_changes`."""

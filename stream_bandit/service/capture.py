@@ -1,0 +1,78 @@
+"""Takes a checkpoint of a tenure: quickly on the serving thread, with the heavy part left for another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from uuid import uuid4
+
+import numpy as np
+
+from stream_bandit.columns.bundle import pack
+from stream_bandit.engine.snapshot import ordered_state
+from stream_bandit.service.segments import to_segments
+from stream_bandit.service.tenure import Tenure
+from stream_bandit.store import Checkpoint, ShardCheckpoint
+
+
+@dataclass(frozen=True)
+class Capture:
+    ticket: int  # it may be stored once the outbox has delivered this
+    request_offsets: dict[int, int]
+    is_empty: bool
+    build: Callable[[], Checkpoint]
+
+
+def record_positions(tenure: Tenure) -> None:
+    answered = tenure.answered.by_shard(tenure.requests.next_offsets)
+    tenure.clicks.record(tenure.positions)
+    for shard, position in tenure.positions.items():
+        position.topic_ids = {role: extent.topic_id for role, extent in tenure.extents.items()}
+        position.requests = tenure.requests.next_offsets[shard]
+        position.decisions = tenure.outbox.next_offsets[shard]
+        position.answered = answered[shard]
+
+
+def capture(tenure: Tenure) -> Capture:
+    """Hands over everything unsaved, so a capture that is not empty must be stored, or the tenure doubted."""
+    bandit, journal, catalog = tenure.bandit, tenure.journal, tenure.catalog
+    bandit.settle()
+    record_positions(tenure)
+    lag = tenure.requests.lag(tenure.extents["requests"].ends)
+    offsets = dict(tenure.requests.next_offsets)
+    shards = [
+        ShardCheckpoint(shard, tenure.epochs[shard], position.to_bytes(), offsets[shard], lag.get(shard, 0))
+        for shard, position in tenure.positions.items()
+    ]
+    counts = dict(bandit.counts - tenure.saved_counts)
+    tenure.saved_counts = bandit.counts.copy()
+    impressions, journal.impressions = journal.impressions, []
+    marks, journal.marks = journal.marks, []
+    evidence = bandit.ledger.take_changes()
+    changed_ads, catalog_position = catalog.unsaved or {}, None
+    if catalog.unsaved is not None:
+        catalog.unsaved = {}
+        catalog_position = tenure.extents["catalog"].topic_id, catalog.next_offsets[0]
+
+    horizon, token, time = bandit.join.horizon, uuid4().hex, tenure.around.clock.now_ms()
+    arrays, notes = ordered_state(bandit)
+    state = pack(arrays, {**notes, "horizon": horizon})
+    ad_keys = bandit.catalog.index.keys.copy()
+    touched = np.union1d(evidence["ads/keys"], evidence["books/keys"])
+    ad_ids = bandit.catalog.ids[bandit.catalog.index.find(touched)]
+
+    def build() -> Checkpoint:
+        return Checkpoint(
+            token=token,
+            time=time,
+            shards=shards,
+            state=state,
+            segments=to_segments(impressions, marks, ad_keys, offsets),
+            horizon=horizon,
+            evidence=evidence,
+            ad_ids=dict(zip(touched.tolist(), ad_ids.tolist(), strict=True)),
+            counts=counts,
+            catalog=changed_ads,
+            catalog_position=catalog_position,
+        )
+
+    is_empty = not (counts or changed_ads or marks or any(len(array) for array in evidence.values()))
+    return Capture(tenure.outbox.ticket(), offsets, is_empty, build)

@@ -1,0 +1,81 @@
+"""Stores a tenure's checkpoints off the serving thread, one at a time, each once its decisions are delivered."""
+
+from concurrent.futures import Executor, Future
+
+from stream_bandit.service.capture import Capture, capture
+from stream_bandit.service.tenure import Tenure
+from stream_bandit.store import News, Store, StoreUnavailable
+
+_RETRY_MS = 1000
+_LONGEST_SILENCE_MS = 30_000  # An idle worker still shows in `status` that it is alive.
+
+
+class Checkpointer:
+    def __init__(self, tenure: Tenure, store: Store, executor: Executor) -> None:
+        self._tenure, self._store, self._executor = tenure, store, executor
+        self._clock = tenure.around.clock
+        self._pending: Capture | None = None
+        self._job: Future[News] | None = None
+        self._due_at = 0
+        self._stored_at: int | None = None
+
+    def hurry(self) -> None:
+        """Store the next checkpoint now, even if nothing has changed."""
+        self._due_at, self._stored_at = 0, None
+
+    def step(self) -> None:
+        """Raises Fenced if a shard has a new owner."""
+        if self._job is not None and self._job.done():
+            self._finish()
+        now = self._clock.elapsed_ms()
+        if self._job is None and now >= self._due_at and not self._tenure.doubt:
+            if self._pending is None:
+                self._pending = capture(self._tenure)
+                if self._pending.is_empty and now - (self._stored_at or -_LONGEST_SILENCE_MS) < _LONGEST_SILENCE_MS:
+                    self._pending = None
+            self._start()
+
+    def store_now(self, timeout_s: float) -> bool:
+        """Store everything so far, and say whether that worked. If not, the caller must doubt the tenure."""
+        try:
+            if self._job is not None:
+                self._finish(timeout_s)
+            for is_last in (False, True):
+                if is_last:
+                    self._pending = capture(self._tenure)
+                if self._pending is not None:
+                    self._tenure.around.broker.flush(timeout_s)
+                    if self._tenure.doubt or not self._start() or not self._finish(timeout_s):
+                        return False
+        except TimeoutError:
+            return False
+        return True
+
+    def _start(self) -> bool:
+        store, pending, seen = self._store, self._pending, self._tenure.evidence_seen
+        if pending is None:
+            self._job = self._executor.submit(store.news, seen)
+        elif self._tenure.outbox.has_delivered(pending.ticket):
+            self._job = self._executor.submit(lambda: store.save(pending.build(), seen))
+        return self._job is not None
+
+    def _finish(self, timeout_s: float | None = None) -> bool:
+        assert self._job is not None
+        tenure, around = self._tenure, self._tenure.around
+        self._job.exception(timeout_s)
+        job, self._job = self._job, None
+        now = self._clock.elapsed_ms()
+        try:
+            tenure.learn(job.result())
+        except StoreUnavailable as error:
+            # The same capture is tried again: it may have been stored, with only the reply lost.
+            around.monitor.failing("database", error)
+            tenure.journal.forget_before(tenure.bandit.join.horizon)
+            self._due_at = now + _RETRY_MS
+            return False
+        around.monitor.checkpointed()
+        if self._pending is not None:
+            around.broker.commit(self._pending.request_offsets)
+            self._pending, self._stored_at = None, now
+        self._due_at = now + round(around.settings.checkpoint_s * 1000)
+        return True

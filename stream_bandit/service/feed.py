@@ -1,0 +1,60 @@
+"""A reader with the offsets that have really been handled."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from stream_bandit.service.broker import BrokerUnavailable, Messages, Reader
+
+_PATIENCE_READS, _WAIT_S = 100, 0.1
+
+
+class Feed:
+    def __init__(self, reader: Reader, handle: Callable[[Messages], None], batch_size: int) -> None:
+        self.next_offsets: dict[int, int] = {}
+        self.out_of_range = False
+        self._reader, self._handle, self._batch_size = reader, handle, batch_size
+        self._unhandled: Messages | None = None
+
+    def assign(self, offsets: Mapping[int, int]) -> None:
+        self._put_back(offsets)
+        self.next_offsets.update(offsets)
+        self._reader.assign(offsets)
+
+    def unassign(self, partitions: Collection[int]) -> None:
+        self._put_back(partitions)
+        self._reader.unassign(partitions)
+        self.next_offsets = {p: offset for p, offset in self.next_offsets.items() if p not in partitions}
+
+    def _put_back(self, except_partitions: Collection[int]) -> None:
+        if self._unhandled is not None:
+            self._reader.assign({p: at for p, at in self.next_offsets.items() if p not in except_partitions})
+            self._unhandled = None
+
+    def pump(self, timeout_s: float = 0) -> int:
+        """Handle one batch, and return its size. If the handler raises, it gets the same batch next time."""
+        if self._unhandled is None:
+            self._unhandled = self._reader.read(self._batch_size, timeout_s)
+        messages = self._unhandled
+        if messages.values:
+            self._handle(messages)
+        self._unhandled = None
+        self.out_of_range |= messages.out_of_range
+        for partition, offset in messages.reached.items():
+            if partition in self.next_offsets:
+                self.next_offsets[partition] = max(self.next_offsets[partition], offset)
+        return len(messages)
+
+    def lag(self, ends: list[int]) -> dict[int, int]:
+        return {p: max(0, ends[p] - offset) for p, offset in self.next_offsets.items() if p < len(ends)}
+
+    def has_reached(self, ends: list[int]) -> bool:
+        return not any(self.lag(ends).values())
+
+    def catch_up(self, ends: list[int]) -> None:
+        empty_reads = 0
+        while not self.has_reached(ends):
+            empty_reads = 0 if self.pump(_WAIT_S) else empty_reads + 1
+            if empty_reads > _PATIENCE_READS or self.out_of_range:
+                raise BrokerUnavailable("Kafka stopped answering during recovery.")
+
+    def close(self) -> None:
+        self._reader.close()

@@ -1,0 +1,80 @@
+"""How far a shard has got in each topic, and what to do when Kafka no longer has that place."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import structlog
+
+from stream_bandit.columns.bundle import nest, pack, section, unpack
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.errors import StreamBanditError
+from stream_bandit.service.broker import Extent
+from stream_bandit.settings import Role, Settings
+
+log = structlog.get_logger()
+
+
+class OffsetsLost(StreamBanditError):
+    pass
+
+
+@dataclass
+class Position:
+    """Offsets are the next to read. One that is absent means the start of the topic."""
+
+    topic_ids: dict[str, str] = field(default_factory=dict)
+    requests: int | None = None
+    decisions: int | None = None
+    clicks_read: list[int] = field(default_factory=list)
+    # Clicks that still wait for their request are not stored: a new owner reads them again, from here.
+    clicks_resume: list[int] = field(default_factory=list)
+    # The receipts of the clicks from `clicks_resume` on that this shard has counted already.
+    claimed: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    answered: Arrays = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        notes = {name: value for name, value in vars(self).items() if name not in ("claimed", "answered")}
+        return pack({"claimed": self.claimed, **nest(answered=self.answered)}, notes)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Position":
+        arrays, notes = unpack(data)
+        return cls(**notes, claimed=arrays["claimed"], answered=section(arrays, "answered"))
+
+
+class Resumption:
+    """Checks saved offsets against the topics as they are now. It never skips anything unless told to."""
+
+    def __init__(self, settings: Settings, extents: dict[Role, Extent]) -> None:
+        self.extents = extents
+        self.skipped = False
+        self._settings = settings
+
+    def is_replaced(self, role: Role, partition: int, saved: int | None, topic_id: str | None) -> bool:
+        extent = self.extents[role]
+        if partition >= len(extent.ends) or topic_id not in (None, extent.topic_id):
+            return True
+        return saved is not None and saved > extent.ends[partition]
+
+    def offset(self, role: Role, partition: int, saved: int | None, topic_id: str | None, known: int = 0) -> int:
+        """Where to resume. `known` of the messages that retention may have removed are not missed."""
+        extent = self.extents[role]
+        start = extent.starts[partition]
+        if saved is None:
+            return start
+        if self.is_replaced(role, partition, saved, topic_id):
+            self._skip(role, partition, saved, None, "but the topic was deleted and created again, or cut short")
+            return start
+        if (lost := start - saved - known) > 0:
+            self._skip(role, partition, saved, lost, f"but Kafka now starts at {start}, so {lost} offsets are lost")
+        return max(saved, start)
+
+    def _skip(self, role: Role, partition: int, saved: int, lost: int | None, cause: str) -> None:
+        topic = self._settings.topic(role)
+        if not self._settings.skip_lost_offsets:
+            raise OffsetsLost(
+                f"Cannot resume {topic}[{partition}]: the checkpoint needs offset {saved}, {cause}. "
+                "Pass --skip-lost-offsets to go on without the missing events."
+            )
+        log.warning("offsets_skipped", topic=topic, partition=partition, needed=saved, lost=lost, cause=cause)
+        self.skipped = True

@@ -1,0 +1,187 @@
+"""Takes over shards: 1. claim them, 2. load their checkpoints, 3. replay later decisions, 4. read on."""
+
+from collections.abc import Collection
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import structlog
+
+from stream_bandit import wire
+from stream_bandit.columns.bundle import section, unpack
+from stream_bandit.columns.kernel import Arrays
+from stream_bandit.engine.ad import parse_ad
+from stream_bandit.engine.batches import NO_AD, REASON_NAMES, Choices
+from stream_bandit.engine.snapshot import load_ordered_state
+from stream_bandit.errors import DamagedState
+from stream_bandit.service.broker import Messages
+from stream_bandit.service.capture import record_positions
+from stream_bandit.service.feed import Feed
+from stream_bandit.service.position import Position, Resumption
+from stream_bandit.service.segments import from_segments
+from stream_bandit.service.tenure import Tenure
+from stream_bandit.service.watermark import Watermark
+from stream_bandit.store import News, Store, StoredShard
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _SavedState:
+    """What one checkpoint holds for the claimed shards that point to it."""
+
+    arrays: Arrays
+    notes: dict[str, Any]
+    impressions: list[Arrays]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    epochs: dict[int, int]
+    positions: dict[int, Position]
+    states: list[_SavedState]
+    evidence: News | None  # None if the shards join a tenure that has it already
+    ads: dict[str, dict[str, Any]]
+    catalog_position: tuple[str | None, int]
+    ad_ids: list[str]
+
+
+def load(store: Store, owner: str, shards: Collection[int], held: Collection[int], afresh: bool) -> Loaded:
+    """Steps 1 and 2. They touch only the database, so shards already owned go on serving meanwhile."""
+    claim = store.claim(shards, owner, held)
+    try:
+        states = []
+        for token in dict.fromkeys(stored.checkpoint for stored in claim.shards if stored.checkpoint):
+            if token not in claim.states:
+                raise DamagedState("Its row in bandit_checkpoints is missing.")
+            arrays, notes = unpack(claim.states[token])
+            segments = store.segments([stored.shard for stored in claim.shards if stored.checkpoint == token])
+            states.append(_SavedState(arrays, notes, from_segments(segments, notes["horizon"])))
+        positions = {stored.shard: _position_of(stored) for stored in claim.shards}
+        evidence = store.news(None) if afresh else None
+    except DamagedState as error:
+        raise DamagedState(
+            f"Cannot open the checkpoint of shards {sorted(shards)}. {error} Nothing was changed. "
+            "Damaged state can be restored from a backup of the database: later events are then read from Kafka."
+        ) from None
+    ads, catalog_offset = store.catalog()
+    epochs = {stored.shard: stored.epoch for stored in claim.shards}
+    return Loaded(epochs, positions, states, evidence, ads, (claim.catalog_topic_id, catalog_offset), store.ad_ids())
+
+
+def _position_of(stored: StoredShard) -> Position:
+    position = Position() if stored.position is None else Position.from_bytes(stored.position)
+    if stored.checkpoint is not None:
+        return position
+    # A new shard has no impressions, so it needs no clicks from before it appeared.
+    return Position({"clicks": position.topic_ids.get("clicks", "")}, clicks_resume=position.clicks_resume)
+
+
+def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
+    """Steps 3 and 4. If this raises, the tenure is no longer whole."""
+    if loaded.evidence is None:
+        tenure.clicks.follow(resumption.extents["clicks"])
+        record_positions(tenure)
+    else:
+        tenure.extents = resumption.extents
+        tenure.learn(loaded.evidence)
+    _resume_catalog(tenure, loaded, resumption)
+    _restore(tenure, loaded)
+    tenure.epochs.update(loaded.epochs)
+    tenure.positions.update(loaded.positions)
+    for position in loaded.positions.values():
+        _resume_clicks(position, resumption)
+    tenure.clicks.start(tenure.positions)
+    _replay(tenure, loaded.positions, resumption)
+
+    extent, offsets = resumption.extents["requests"], {}
+    answered = tenure.answered.by_shard(
+        {**tenure.requests.next_offsets, **{shard: p.requests or 0 for shard, p in loaded.positions.items()}}
+    )
+    for shard, position in loaded.positions.items():
+        known = int(np.count_nonzero(answered[shard]["offset"] < extent.starts[shard]))
+        offsets[shard] = resumption.offset(
+            "requests", shard, position.requests, position.topic_ids.get("requests"), known
+        )
+    tenure.requests.assign(offsets)
+    tenure.watermark = Watermark(tenure.bandit, tenure.requests, tenure.clicks, tenure.around.clock.elapsed_ms())
+
+
+def _resume_catalog(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
+    catalog, feed = tenure.bandit.catalog, tenure.catalog
+    afresh = loaded.evidence is not None
+    catalog.slots_of(loaded.ad_ids)
+    if afresh or 0 in loaded.epochs:
+        topic_id, saved = loaded.catalog_position
+        offset = resumption.offset("catalog", 0, saved if topic_id else None, topic_id)
+        feed.assign({0: offset})
+        if afresh:
+            catalog.upsert([parse_ad(record) for record in loaded.ads.values()])
+            feed.applied = offset
+        if 0 in loaded.epochs:
+            feed.unsaved = {}
+    feed.catch_up(resumption.extents["catalog"].ends)
+
+
+def _restore(tenure: Tenure, loaded: Loaded) -> None:
+    bandit = tenure.bandit
+    if loaded.evidence is not None and loaded.states:
+        load_ordered_state(bandit, loaded.states[0].arrays, loaded.states[0].notes)
+    for state in loaded.states:
+        progress = section(state.arrays, "join")
+        # Its impressions must stay open until its own clicks have been read.
+        bandit.advance(min(bandit.join.clicks_through, int(progress["clicks_through"])))
+        while state.impressions:
+            batch = state.impressions.pop(0)
+            batch["ad"] = bandit.catalog.slots_of_keys(batch["ad"])
+            bandit.join.adopt(batch, progress["cutoffs"], progress["gaps"])
+
+
+def _resume_clicks(position: Position, resumption: Resumption) -> None:
+    topic_id = position.topic_ids.get("clicks")
+    read, resume = dict(enumerate(position.clicks_read)), dict(enumerate(position.clicks_resume))
+    position.clicks_read, position.clicks_resume = [], []
+    for partition, start in enumerate(resumption.extents["clicks"].starts):
+        if resumption.is_replaced("clicks", partition, read.get(partition), topic_id):
+            resume.pop(partition, None)
+            position.claimed = position.claimed[:0]
+        position.clicks_resume.append(max(start, resume.get(partition, start)))
+        next_offset = resumption.offset("clicks", partition, read.get(partition), topic_id)
+        position.clicks_read.append(max(next_offset, position.clicks_resume[-1]))
+
+
+def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumption) -> None:
+    around, bandit = tenure.around, tenure.bandit
+    checkpointed = np.zeros(max(positions) + 1, np.int64)
+    offsets = {}
+    for shard, position in positions.items():
+        checkpointed[shard] = position.requests or 0
+        offsets[shard] = resumption.offset("decisions", shard, position.decisions, position.topic_ids.get("decisions"))
+        if position.answered:
+            tenure.answered.add(**position.answered)
+
+    def apply(messages: Messages) -> None:
+        decoded = around.codec.decode("decision", messages.values)
+        if decoded.rejected:
+            log.warning("decisions_unreadable", count=len(decoded.rejected), cause=decoded.rejected[0][1])
+        records, shards = decoded.records, messages.partitions[decoded.rows].astype(np.int16)
+        requests, request_offsets = wire.requests_of(records), records["request_offset"].to_numpy()
+        requests.shard = shards
+        # A former owner that wrote late repeats requests. Only the first decision in the log counts.
+        rows = np.flatnonzero(request_offsets >= checkpointed[shards])
+        rows = rows[tenure.answered.add(shards[rows], request_offsets[rows], requests.key[rows])]
+        ad_ids = records["ad_id"].dictionary_encode()
+        slots = np.append(bandit.catalog.slots_of(ad_ids.dictionary.to_pylist()), NO_AD).astype(np.int32)
+        reasons = pc.index_in(records["reason"], REASON_NAMES.tolist()).fill_null(0).to_numpy().astype(np.int8)
+        choices = Choices(slots[ad_ids.indices.fill_null(-1).to_numpy()], records["propensity"].to_numpy(), reasons)
+        bandit.replay(requests.take(rows), choices.take(rows))
+
+    ends = resumption.extents["decisions"].ends
+    if any(offset < ends[shard] for shard, offset in offsets.items()):
+        with closing(Feed(around.broker.reader("decisions"), apply, around.settings.batch_size)) as feed:
+            feed.assign(offsets)
+            feed.catch_up(ends)
+            offsets = feed.next_offsets
+    tenure.outbox.next_offsets.update(offsets)

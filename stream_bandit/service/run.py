@@ -1,0 +1,42 @@
+"""Runs a worker against real services."""
+
+import gc
+import threading
+from contextlib import closing
+
+import structlog
+
+from stream_bandit import Engine
+from stream_bandit.service.kafka import KafkaBroker
+from stream_bandit.service.topics import check_topics
+from stream_bandit.service.worker import Worker
+from stream_bandit.settings import Settings
+from stream_bandit.store import Store
+
+log = structlog.get_logger()
+
+
+def serve(settings: Settings, stop: threading.Event) -> None:
+    """Serve until `stop` is set, then checkpoint and leave the group."""
+    settings.require("brokers", "database")
+    with closing(Store(settings.database, settings.prefix)) as store:
+        store.check()
+        check_topics(settings)
+        warm_up(settings)
+        worker = Worker(settings, KafkaBroker(settings, stop), store)
+        log.info("started", worker=worker.name, policy=settings.policy, window_s=settings.window_s)
+        # Start-up objects live for ever, and scanning them again would stall a batch for tens of milliseconds.
+        gc.freeze()
+        worker.run(stop)
+        log.info("stopped", worker=worker.name)
+
+
+def warm_up(settings: Settings) -> None:
+    """Compile the kernels before taking shards: on a first start that takes longer than requests can wait."""
+    engine = Engine(settings.policy, window_s=1, seed=0)
+    engine.upsert_ads([{"ad_id": "a", "features": {"kind": "a"}}, {"ad_id": "b"}])
+    for round_ in range(3):
+        ids = [f"{round_}-{number}" for number in range(8)]
+        engine.observe_clicks(ids[:1], round_ * 2000)
+        engine.decide(ids, round_ * 2000, context={"round": str(round_)})
+        engine.observe_clicks(ids[1:], round_ * 2000)

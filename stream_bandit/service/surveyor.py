@@ -1,0 +1,48 @@
+"""Asks Kafka about the topics once a second, off the serving thread."""
+
+from concurrent.futures import Executor, Future
+
+from stream_bandit.service.broker import BrokerUnavailable, Extent, TopicMissing
+from stream_bandit.service.tenure import Surroundings
+from stream_bandit.settings import Role
+
+_EVERY_MS = 1000
+_MISSES_TO_BELIEVE = 5  # A broker that is starting up may not know a topic yet.
+
+
+class Surveyor:
+    def __init__(self, around: Surroundings, executor: Executor) -> None:
+        self._around, self._executor = around, executor
+        self._job: Future[dict[Role, Extent]] | None = None
+        self._asked_at = -_EVERY_MS
+        self._misses = 0
+
+    def step(self) -> tuple[dict[Role, Extent], int] | None:
+        """A survey that has just come back, and when it was asked for."""
+        now = self._around.clock.elapsed_ms()
+        if self._job is None and now - self._asked_at >= _EVERY_MS:
+            self._job, self._asked_at = self._executor.submit(self._around.broker.survey), now
+        if self._job is None or not self._job.done():
+            return None
+        extents = self._collect()
+        return None if extents is None else (extents, self._asked_at)
+
+    def survey_now(self) -> dict[Role, Extent] | None:
+        """Any survey still under way is dropped, since it would be older than this one."""
+        self._job, self._asked_at = self._executor.submit(self._around.broker.survey), -_EVERY_MS
+        return self._collect()
+
+    def _collect(self) -> dict[Role, Extent] | None:
+        assert self._job is not None
+        job, self._job = self._job, None
+        try:
+            extents = job.result()
+        except (BrokerUnavailable, TopicMissing) as error:
+            self._misses += isinstance(error, TopicMissing)
+            if self._misses >= _MISSES_TO_BELIEVE:
+                raise
+            self._around.monitor.failing("kafka", error)
+            return None
+        self._misses = 0
+        self._around.monitor.working("kafka")
+        return extents

@@ -1,0 +1,162 @@
+"""A worker's shards and the one engine that serves them.
+
+All of it can be rebuilt from the checkpoints and the decisions topic, so on any doubt it is thrown away.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit import limits, wire
+from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.key_index import last_rows
+from stream_bandit.engine.bandit import Bandit, Options
+from stream_bandit.engine.batches import REASON_NAMES, Requests
+from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.service.answered import Answered
+from stream_bandit.service.broker import Broker, Clock, Extent, Messages
+from stream_bandit.service.catalog_feed import CatalogFeed
+from stream_bandit.service.click_feed import ClickFeed
+from stream_bandit.service.feed import Feed
+from stream_bandit.service.journal import CheckpointJournal
+from stream_bandit.service.monitor import Monitor
+from stream_bandit.service.outbox import Outbox
+from stream_bandit.service.position import Position
+from stream_bandit.service.watermark import Watermark
+from stream_bandit.settings import Role, Settings
+from stream_bandit.store import News
+
+_REASONS = pa.array(REASON_NAMES, pa.string())
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What outlives a tenure."""
+
+    settings: Settings
+    broker: Broker
+    codec: wire.Codec
+    clock: Clock
+    monitor: Monitor
+
+
+class Tenure:
+    def __init__(self, around: Surroundings, seed: int | None) -> None:
+        settings, broker, codec, clock = around.settings, around.broker, around.codec, around.clock
+        self.around = around
+        options = {name: getattr(settings, name) for name in Options.model_fields}
+        self.bandit = bandit = Bandit(Options(**{**options, "seed": seed}))
+        bandit.advance(BEFORE_TIME)
+        self.journal = bandit.join.journal = CheckpointJournal()
+        self.outbox = Outbox(settings, broker, bandit.counts, around.monitor)
+        self.answered = Answered()
+        self.epochs: dict[int, int] = {}
+        self.positions: dict[int, Position] = {}
+        self.extents: dict[Role, Extent] = {}
+        self.evidence_seen = 0
+        self.saved_counts: Counter[str] = Counter()
+        self.doubt: str | None = None  # why this state must not be checkpointed
+
+        size = settings.batch_size
+        self.catalog = CatalogFeed(broker.reader("catalog"), bandit.catalog, codec, self.outbox, size)
+        self.clicks = ClickFeed(broker.reader("clicks"), bandit, self.journal, codec, self.outbox, clock, size)
+        self.requests = Feed(broker.reader("requests"), self._answer, size)
+        self.watermark = Watermark(bandit, self.requests, self.clicks, clock.elapsed_ms())
+
+    @property
+    def feeds(self) -> dict[Role, Feed]:
+        return {"catalog": self.catalog, "clicks": self.clicks, "requests": self.requests}
+
+    def step(self, wait_s: float) -> None:
+        """Answer one batch of requests, waiting up to so long for it."""
+        now, size = self.around.clock.elapsed_ms(), self.around.settings.batch_size
+        self.catalog.pump()
+        # Clicks that are held because their requests are behind must not push each other out.
+        crowded = len(self.bandit.join.held) + size > limits.MAX_HELD_EVENTS
+        paused = crowded and not self.watermark.requests_are_current(now)
+        drained = not paused and self.clicks.pump() < size
+        self.watermark.advance(now, drained)
+        self.requests.pump(wait_s if drained else 0)
+
+    def follow(self, extents: dict[Role, Extent], asked_at: int) -> str | None:
+        """Take in a survey of the topics. If one has lost this worker's place, say which."""
+        for role, extent in extents.items():
+            feed = self.feeds.get(role)
+            if extent.topic_id != self.extents[role].topic_id or (feed is not None and feed.out_of_range):
+                return f"{self.around.settings.topic(role)} no longer has the offsets that were being read"
+        self.extents = extents
+        self.clicks.follow(extents["clicks"])
+        now = self.around.clock.elapsed_ms()
+        self.watermark.surveyed(asked_at, extents["requests"].ends, extents["clicks"].ends, now)
+        return None
+
+    def learn(self, news: News) -> None:
+        """Add what other workers have observed."""
+        if news.complete:
+            self.bandit.ledger.forget_shared()
+        for part in news.parts:
+            self.bandit.ledger.merge(part)
+        if news.parts:
+            self.bandit.schedule.evidence_changed()
+        self.evidence_seen = news.seq
+
+    def release(self, shards: Collection[int]) -> None:
+        self.requests.unassign(shards)
+        for owned in (self.epochs, self.positions, self.outbox.next_offsets):
+            for shard in shards:
+                owned.pop(shard, None)
+        self.answered.by_shard(self.requests.next_offsets)
+        impressions = self.bandit.join.impressions
+        impressions.keep(np.isin(impressions["shard"], list(self.epochs)))
+        if 0 in shards:
+            self.catalog.unsaved = None
+            self.clicks.stop_counting()
+
+    def close(self) -> None:
+        for feed in self.feeds.values():
+            feed.close()
+
+    def _answer(self, messages: Messages) -> None:
+        around, bandit = self.around, self.bandit
+        now = around.clock.now_ms()
+        decoded, requests = around.codec.requests(messages.values, now)
+        records, rows = decoded.records, decoded.rows
+        requests.shard = messages.partitions[rows].astype(np.int16)
+        if len(self.answered):
+            new = np.flatnonzero(~self.answered.has(requests.shard, messages.offsets[rows], requests.key))
+            records, rows, requests = records.take(new), rows[new], requests.take(new)
+        if len(rows):
+            produced_at = messages.timestamps()[rows]
+            self._mark_stale(requests, records, produced_at, now)
+            choices = bandit.decide(requests)
+            epochs = np.zeros(max(self.epochs) + 1, np.int64)
+            epochs[list(self.epochs)] = list(self.epochs.values())
+            decisions = wire.decision_records(
+                records,
+                ad_id=pa.array(bandit.catalog.ids[choices.ad], pa.string()),
+                propensity=choices.propensity,
+                reason=_REASONS.take(choices.reason),
+                policy=around.settings.policy,
+                model_version=bandit.schedule.version,
+                decided_at=now,
+                epoch=epochs[requests.shard],
+                request_offset=messages.offsets[rows],
+                catalog_offset=self.catalog.applied,
+            )
+            keys = records["request_id"].cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
+            self.outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
+            around.monitor.answered(choices, around.clock.now_ms() - produced_at[produced_at >= 0])
+            latest = {shard: int(requests.time[row]) for shard, row in last_rows(requests.shard).items()}
+            if not requests.stale.all():
+                self.watermark.served(latest, around.clock.elapsed_ms())
+        bandit.counts["tombstones"] += len(messages) - len(decoded.rows) - len(decoded.rejected)
+        self.outbox.set_aside("requests", messages, decoded.rejected)
+
+    def _mark_stale(self, requests: Requests, records: pa.RecordBatch, produced_at: Array, now: int) -> None:
+        if deadline_ms := self.around.settings.deadline_s * 1000:
+            requests.stale |= (produced_at >= 0) & (produced_at < now - deadline_ms)
+        if (expiry := records["expires_at"]).null_count < len(expiry):
+            requests.stale |= expiry.cast(pa.int64()).fill_null(now).to_numpy() < now

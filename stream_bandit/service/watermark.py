@@ -1,0 +1,80 @@
+"""Works out how far clicks are known in event time, from offsets, so that lag never looks like silence."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from stream_bandit.engine.bandit import HOLD_MS, Bandit
+from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.service.feed import Feed
+
+_CURRENT_MS = 3_000
+_MOST_PROBES = 4096
+
+
+@dataclass(frozen=True)
+class _Probe:
+    asked_at: int
+    event_time: int
+    ends: list[int]
+
+
+class _Probes:
+    """A feed that has passed a probe's end offsets has handled all that was produced before it was asked."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self.waiting: deque[_Probe] = deque()
+        self.passed: _Probe | None = None
+
+    def add(self, probe: _Probe) -> None:
+        if len(self.waiting) == _MOST_PROBES:
+            self.waiting = deque(list(self.waiting)[::2])
+        self.waiting.append(probe)
+
+    def is_current(self, now: int) -> bool:
+        while self.waiting and self._feed.has_reached(self.waiting[0].ends):
+            self.passed = self.waiting.popleft()
+        return self.passed is not None and now - self.passed.asked_at <= _CURRENT_MS
+
+
+class Watermark:
+    """Replaced whenever the worker gains shards, since the feeds then go back."""
+
+    def __init__(self, bandit: Bandit, requests: Feed, clicks: Feed, now: int) -> None:
+        self._bandit, self._request_feed = bandit, requests
+        self._requests, self._clicks = _Probes(requests), _Probes(clicks)
+        self._latest_by_shard: dict[int, int] = {}
+        self._served_at = now
+
+    def served(self, latest_by_shard: dict[int, int], now: int) -> None:
+        self._latest_by_shard.update(latest_by_shard)
+        self._served_at = now
+
+    def surveyed(self, asked_at: int, request_ends: list[int], click_ends: list[int], now: int) -> None:
+        event_time = self._event_time(now) - (now - asked_at)
+        self._requests.add(_Probe(asked_at, event_time, request_ends))
+        self._clicks.add(_Probe(asked_at, event_time, click_ends))
+
+    def requests_are_current(self, now: int) -> bool:
+        return self._requests.is_current(now)
+
+    def advance(self, now: int, clicks_drained: bool) -> None:
+        event_time = self._event_time(now)
+        if not (self._clicks.is_current(now) and clicks_drained):
+            proven = self._clicks.passed.event_time if self._clicks.passed else BEFORE_TIME
+            event_time = max(self._bandit.join.clicks_through, min(event_time, proven))
+        self._bandit.advance(event_time)
+        if self._requests.passed is not None:
+            self._bandit.join.held.release(self._requests.passed.asked_at - HOLD_MS)
+
+    def _event_time(self, now: int) -> int:
+        """The requests' own time, which runs on while they are quiet and waits for a shard that is behind."""
+        event_time = self._bandit.clock.now
+        if self._requests.is_current(now):
+            return event_time + now - self._served_at
+        unchanged = self._bandit.join.clicks_through
+        if not self._requests.waiting:
+            return unchanged
+        lag = self._request_feed.lag(self._requests.waiting[0].ends)
+        behind = (self._latest_by_shard.get(shard, unchanged) for shard, count in lag.items() if count)
+        return max(unchanged, min(event_time, *behind))

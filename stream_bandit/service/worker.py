@@ -1,0 +1,226 @@
+"""The worker's loop: keeps the shards it serves equal to those that the consumer group gives it."""
+
+import os
+import socket
+import threading
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from uuid import uuid4
+
+import numpy as np
+import structlog
+
+from stream_bandit import wire
+from stream_bandit.errors import StreamBanditError
+from stream_bandit.service import recovery
+from stream_bandit.service.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
+from stream_bandit.service.checkpointer import Checkpointer
+from stream_bandit.service.monitor import Monitor
+from stream_bandit.service.position import Resumption
+from stream_bandit.service.surveyor import Surveyor
+from stream_bandit.service.tenure import Surroundings, Tenure
+from stream_bandit.settings import Settings
+from stream_bandit.store import Fenced, Store, StoreUnavailable
+
+log = structlog.get_logger()
+
+_WAIT_S = 0.05
+_HANDOVER_S = 10.0
+_RETRY_MS = 1000
+
+
+class Worker:
+    def __init__(
+        self,
+        settings: Settings,
+        broker: Broker,
+        store: Store,
+        clock: Clock | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid4().hex[:8]}"
+        self._settings, self._broker, self._store = settings, broker, store
+        self._clock = clock or SystemClock()
+        self._executor = executor or ThreadPoolExecutor(4, "stream-bandit")
+        self.monitor = Monitor(settings, self._clock)
+        self._around = Surroundings(settings, broker, wire.Codec.from_settings(settings), self._clock, self.monitor)
+        self._surveyor = Surveyor(self._around, self._executor)
+        self.tenure: Tenure | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._assigned: set[int] = set()
+        self._answerable = 0  # shards below this have a partition of the decisions topic
+        self._loading: Future[recovery.Loaded] | None = None
+        self._load_is_wanted = False
+        self._next_load_at = 0
+        self._must_join = True
+
+    def run(self, stop: threading.Event) -> None:
+        try:
+            while not stop.is_set():
+                self.step()
+            if self.tenure is not None and not self._store_now():
+                raise StreamBanditError(
+                    "Stopped without a last checkpoint. Nothing is lost: the next start replays the decisions topic."
+                )
+            self.monitor.summarise(self.tenure)
+        except TopicMissing:
+            self._store_now()
+            raise
+        finally:
+            self.close()
+
+    def step(self) -> None:
+        try:
+            if self._must_join:
+                self._around.codec.prepare("decision")
+                self._must_join = False
+                self._broker.join(self)
+            self._broker.poll(0 if self.tenure else _WAIT_S)
+            self._watch_topics()
+            self._keep_up_with_the_store()
+            if self.tenure is not None:
+                self.tenure.step(_WAIT_S)
+            self.monitor.working("registry")
+        except Fenced as error:
+            self._give_up(error)
+        except wire.RegistryUnavailable as error:
+            self.monitor.failing("registry", error)
+            self._broker.poll(_WAIT_S)
+        self.monitor.step(self.tenure)
+
+    def close(self) -> None:
+        self._end_tenure()
+        self._broker.close()
+        self._executor.shutdown(wait=False, cancel_futures=True)
+
+    def assigned(self, shards: set[int]) -> None:
+        self._assigned |= shards
+
+    def revoked(self, shards: set[int]) -> None:
+        self._assigned -= shards
+        self._load_is_wanted = False
+        if self.tenure is None or not (owned := shards & self.tenure.epochs.keys()):
+            return
+        stored = self._store_now()
+        log.info("shards_released", shards=sorted(owned), checkpointed=stored)
+        if self.tenure is None or owned == self.tenure.epochs.keys():
+            self._end_tenure()
+            return
+        if not stored:
+            self._doubt("shards were handed over without a checkpoint")
+        self.tenure.release(owned)
+
+    def lost(self) -> None:
+        log.warning("shards_lost", shards=sorted(self._assigned), cause="The group no longer counts this worker in.")
+        self._assigned.clear()
+        self._load_is_wanted = False
+        self._end_tenure()
+
+    def _give_up(self, error: Fenced) -> None:
+        log.warning("shards_lost", shards=sorted(self._assigned), cause=str(error))
+        self._assigned.clear()
+        self._load_is_wanted, self._must_join = False, True
+        self._end_tenure()
+
+    def _end_tenure(self) -> None:
+        if self.tenure is not None:
+            self.tenure.close()
+        self.tenure = self._checkpointer = None
+
+    def _doubt(self, cause: str) -> None:
+        """Go on serving, but store nothing more until the state has been rebuilt."""
+        if self.tenure is not None and not self.tenure.doubt:
+            log.warning("rebuilding", cause=cause)
+            self.tenure.doubt = cause
+
+    def _store_now(self) -> bool:
+        try:
+            return self._checkpointer is not None and self._checkpointer.store_now(_HANDOVER_S)
+        except Fenced as error:
+            self._give_up(error)
+            return False
+
+    def _watch_topics(self) -> None:
+        if (survey := self._surveyor.step()) is None:
+            return
+        extents, asked_at = survey
+        self._answerable = len(extents["decisions"].ends)
+        if max(self._assigned, default=-1) >= self._answerable:
+            topic, needed = self._settings.topic("decisions"), len(extents["requests"].ends)
+            self.monitor.failing("partitions", f"{topic} has {self._answerable} partitions, but needs {needed}.")
+        else:
+            self.monitor.working("partitions")
+        if self.tenure is not None and (cause := self.tenure.follow(extents, asked_at)):
+            # Recovery then finds what is missing, and stops unless it was told to skip.
+            log.warning("rebuilding", cause=cause)
+            self._store_now()
+            self._load_is_wanted = False
+            self._end_tenure()
+
+    def _keep_up_with_the_store(self) -> None:
+        tenure = self.tenure
+        if tenure is not None and tenure.outbox.fault:
+            self._doubt(tenure.outbox.fault)
+        if self._checkpointer is not None:
+            self._checkpointer.step()
+        if self._loading is not None:
+            if self._loading.done():
+                self._finish_loading()
+            return
+        held = set(tenure.epochs) if tenure else set()
+        afresh = tenure is None or bool(tenure.doubt)
+        wanted = {shard for shard in self._assigned if shard < self._answerable and (afresh or shard not in held)}
+        if wanted and self._clock.elapsed_ms() >= self._next_load_at:
+            self._loading = self._executor.submit(recovery.load, self._store, self.name, wanted, held, afresh)
+            self._load_is_wanted = True
+
+    def _finish_loading(self) -> None:
+        assert self._loading is not None
+        job, self._loading = self._loading, None
+        if not self._load_is_wanted:
+            return
+        self._next_load_at = self._clock.elapsed_ms() + _RETRY_MS
+        try:
+            loaded = job.result()
+        except StoreUnavailable as error:
+            self.monitor.failing("database", error)
+            return
+        self.monitor.working("database")
+        # Decisions of this worker's that are still on their way must be in the log before it is read.
+        if not self._broker.flush(_HANDOVER_S) or (extents := self._surveyor.survey_now()) is None:
+            return
+        self._adopt(loaded, Resumption(self._settings, extents))
+
+    def _adopt(self, loaded: recovery.Loaded, resumption: Resumption) -> None:
+        started = self._clock.elapsed_ms()
+        if loaded.evidence is not None:
+            self._end_tenure()
+            self.tenure = Tenure(self._around, self._seed(loaded.epochs))
+            self._checkpointer = Checkpointer(self.tenure, self._store, self._executor)
+        assert self.tenure is not None and self._checkpointer is not None
+        if self.tenure.extents and self.tenure.follow(resumption.extents, started):
+            return
+        try:
+            recovery.adopt(self.tenure, loaded, resumption)
+        except (BrokerUnavailable, wire.RegistryUnavailable) as error:
+            self.monitor.failing("kafka" if isinstance(error, BrokerUnavailable) else "registry", error)
+            self._end_tenure()
+            return
+        # Once offsets have been skipped, the old checkpoint no longer describes what will be in the log.
+        if resumption.skipped and not self._store_now():
+            self._end_tenure()
+            return
+        self._checkpointer.hurry()
+        self._next_load_at = 0
+        log.info(
+            "shards_acquired",
+            shards=sorted(loaded.epochs),
+            ads=len(self.tenure.bandit.catalog.ads),
+            open_impressions=len(self.tenure.bandit.join.impressions),
+            seconds=(self._clock.elapsed_ms() - started) / 1000,
+        )
+
+    def _seed(self, epochs: dict[int, int]) -> int | None:
+        """Workers given one seed must not all draw the same numbers, nor a restart repeat them."""
+        if self._settings.seed is None:
+            return None
+        return int(np.random.SeedSequence([self._settings.seed, *min(epochs.items())]).generate_state(1)[0])

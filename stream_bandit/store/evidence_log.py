@@ -1,0 +1,86 @@
+"""The deployment's evidence: a numbered log of changes, summed now and then into a dated base."""
+
+import sqlalchemy as sa
+
+from stream_bandit.columns.bundle import pack, unpack
+from stream_bandit.columns.kernel import Arrays
+from stream_bandit.evidence import Ledger
+from stream_bandit.store.database import StoreUnavailable, upsert
+from stream_bandit.store.records import News
+from stream_bandit.store.tables import deployments, evidence
+
+CHANGES_PER_BASE = 64
+_MINUTE, _HOUR = 60_000, 3_600_000
+# Up to each age, one base is kept for every so long.
+_RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
+
+
+def total(news: News) -> Ledger:
+    ledger = Ledger()
+    for part in news.parts:
+        ledger.merge(part)
+        ledger.prune()
+    return ledger
+
+
+class EvidenceLog:
+    def __init__(self, connection: sa.Connection, deployment: str) -> None:
+        self._connection, self._deployment = connection, deployment
+        self._bases = (evidence.c.deployment == deployment) & evidence.c.is_base
+        self._changes = (evidence.c.deployment == deployment) & ~evidence.c.is_base
+
+    def latest(self) -> int:
+        query = sa.select(deployments.c.evidence_seq).where(deployments.c.deployment == self._deployment)
+        return self._connection.scalar(query) or 0
+
+    def append(self, token: str, time: int, change: Arrays) -> int:
+        """The caller holds the deployment's lock, so the numbers have no gaps."""
+        seq = self.latest() + 1
+        row = deployments.c.deployment == self._deployment
+        self._connection.execute(deployments.update().where(row).values(evidence_seq=seq))
+        self._insert(False, seq, token, time, change)
+        return seq
+
+    def since(self, seen: int | None, own_token: str = "") -> News:
+        """Other writers' changes after `seen`; or everything, if that is None or those changes are gone."""
+        latest = self.latest()
+        if seen is not None and (parts := self._between(seen, latest, own_token)) is not None:
+            return News(latest, parts, complete=False)
+        return self.through(latest)
+
+    def through(self, seq: int) -> News:
+        newest = sa.select(evidence.c.seq, evidence.c.data).where(self._bases, evidence.c.seq <= seq)
+        base = self._connection.execute(newest.order_by(evidence.c.seq.desc()).limit(1)).first()
+        parts = self._between(base.seq if base else 0, seq)
+        if parts is None:
+            raise StoreUnavailable(f"The table {evidence.name} lacks some of the changes up to number {seq}.")
+        return News(seq, [unpack(base.data)[0], *parts] if base else parts, complete=True)
+
+    def needs_base(self, seq: int) -> bool:
+        base = self._connection.scalar(sa.select(sa.func.max(evidence.c.seq)).where(self._bases))
+        return seq - (base or 0) >= CHANGES_PER_BASE
+
+    def compact(self, seq: int, time: int) -> None:
+        self._insert(True, seq, "", time, total(self.through(seq)).contents())
+        # One run of changes stays, so that workers a little behind need not read the base.
+        self._connection.execute(evidence.delete().where(self._changes, evidence.c.seq <= seq - CHANGES_PER_BASE))
+        bases = sa.select(evidence.c.seq, evidence.c.created_at).where(self._bases, evidence.c.seq < seq)
+        periods, surplus = set(), []
+        for base in self._connection.execute(bases.order_by(evidence.c.seq)):
+            spacing = next((every for age, every in _RETENTION if time - base.created_at <= age), None)
+            if spacing is None or (spacing, base.created_at // spacing) in periods:
+                surplus.append(base.seq)
+            else:
+                periods.add((spacing, base.created_at // spacing))
+        self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq.in_(surplus)))
+
+    def _between(self, after: int, through: int, skipped_token: str = "") -> list[Arrays] | None:
+        wanted = sa.case((evidence.c.token != skipped_token, evidence.c.data))
+        query = sa.select(wanted).where(self._changes, evidence.c.seq > after, evidence.c.seq <= through)
+        rows = self._connection.scalars(query.order_by(evidence.c.seq)).all()
+        return [unpack(data)[0] for data in rows if data is not None] if len(rows) == through - after else None
+
+    def _insert(self, is_base: bool, seq: int, token: str, time: int, arrays: Arrays) -> None:
+        row = {"is_base": is_base, "seq": seq, "token": token, "created_at": time, "data": pack(arrays)}
+        insert = upsert(self._connection, evidence).on_conflict_do_nothing()
+        self._connection.execute(insert, {"deployment": self._deployment, **row})

@@ -1,0 +1,92 @@
+"""The plain rows that people and `status` query: arms, totals and the catalog."""
+
+import json
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from stream_bandit.columns.hashing import keys_of
+from stream_bandit.columns.kernel import Arrays
+from stream_bandit.engine import report
+from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
+from stream_bandit.evidence.ledger import IMPRESSIONS
+from stream_bandit.store.database import upsert
+from stream_bandit.store.tables import ads, arms, deployments, totals
+
+_ARM_SUMS = ("impressions", "clicks", "learned_clicks", "exposure")
+
+
+class ReadableRows:
+    def __init__(self, connection: sa.Connection, deployment: str) -> None:
+        self._connection, self._deployment = connection, deployment
+
+    def add_to_arms(self, evidence: Arrays, ad_ids: dict[int, str]) -> None:
+        change = Ledger()
+        change.merge({name: array for name, array in evidence.items() if name.startswith(("ads/", "books/"))})
+        keys = np.union1d(change.ads.keys, change.books.keys)
+        books, learned = change.books.get(keys).round().astype(np.int64), change.ads.get(keys)
+        columns = {
+            "ad_key": keys.view(np.int64).tolist(),
+            "ad_id": [ad_ids.get(key) for key in keys.tolist()],
+            "impressions": books[:, IMPRESSIONS].tolist(),
+            "clicks": books[:, CLICKS].tolist(),
+            "learned_clicks": learned[:, CLICKS].tolist(),
+            "exposure": learned[:, EXPOSURE].tolist(),
+        }
+        self._upsert(arms, columns, added=_ARM_SUMS)
+
+    def add_to_totals(self, counts: dict[str, int]) -> None:
+        self._upsert(totals, {"name": list(counts), "value": list(counts.values())}, added=("value",))
+
+    def update_catalog(self, changes: dict[str, dict[str, Any] | None], topic_id: str, offset: int) -> None:
+        kept = {ad_id: json.dumps(record) for ad_id, record in changes.items() if record is not None}
+        self._upsert(ads, {"ad_id": list(kept), "record": list(kept.values())})
+        if removed := [{"removed": ad_id} for ad_id in changes if ad_id not in kept]:
+            delete = ads.delete().where(self._ours(ads), ads.c.ad_id == sa.bindparam("removed"))
+            self._connection.execute(delete, removed)
+        update = deployments.update().where(self._ours(deployments))
+        self._connection.execute(update.values(catalog_topic_id=topic_id, catalog_offset=offset))
+
+    def catalog(self) -> tuple[dict[str, dict[str, Any]], int]:
+        # The offset first: if the ads are then newer, reading the topic from there ends in the same catalog.
+        offset = self._connection.scalar(sa.select(deployments.c.catalog_offset).where(self._ours(deployments)))
+        rows = self._select(ads, "ad_id", "record")
+        return {ad_id: json.loads(record) for ad_id, record in sorted(map(tuple, rows))}, offset or 0
+
+    def ad_ids(self) -> list[str]:
+        """Every ad that was ever served, removed ones too."""
+        return [row.ad_id for row in self._select(arms, "ad_id") if row.ad_id is not None]
+
+    def totals(self) -> dict[str, int]:
+        counts = {row.name: row.value for row in self._select(totals, "name", "value")}
+        return {**report.totals(counts), **{name: counts.get(name, 0) for name in ("dead_letters", "tombstones")}}
+
+    def arms(self) -> list[dict[str, Any]]:
+        rows = self._select(arms, "ad_key", "ad_id", *_ARM_SUMS)
+        ad_ids = sorted({row.ad_id for row in [*rows, *self._select(ads, "ad_id")]} - {None})
+        by_key = {row[0]: row[2:] for row in rows}
+        nothing = (0,) * len(_ARM_SUMS)
+        sums = np.array([by_key.get(key, nothing) for key in keys_of(ad_ids).view(np.int64).tolist()], float)
+        sums = sums.reshape(-1, len(_ARM_SUMS))
+        return report.arms(ad_ids, sums[:, :2], sums[:, 2], sums[:, 3])
+
+    def _ours(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        return table.c.deployment == self._deployment
+
+    def _select(self, table: sa.Table, *names: str) -> list[sa.Row[Any]]:
+        return list(self._connection.execute(sa.select(*table.c[names]).where(self._ours(table))))
+
+    def _upsert(self, table: sa.Table, columns: dict[str, list[Any]], added: tuple[str, ...] = ()) -> None:
+        """Insert rows. Where one exists, add to the `added` columns, and replace the others unless with null."""
+        if not any(columns.values()):
+            return
+        insert = upsert(self._connection, table).values(deployment=self._deployment)
+        new, old = insert.excluded, table.c
+        changes = {
+            name: old[name] + new[name] if name in added else sa.func.coalesce(new[name], old[name])
+            for name in columns
+            if not old[name].primary_key
+        }
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        self._connection.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows)
