@@ -53,6 +53,9 @@ class DelayCurve:
         # A risk set of one would declare every shorter delay impossible.
         below = 1 - 1 / np.maximum(at_risk, np.sqrt(np.arange(1, len(delays) + 1)))
         curve = np.append(np.cumprod(below[:0:-1])[::-1], 1.0)[: len(delays)]
+        # Steady traffic never needs more correction than this. Without a bound, one slow start, in which all
+        # the oldest impressions were clicked late, would leave every younger impression with no exposure.
+        curve = np.maximum(curve, np.linspace(0, 0.5, len(delays) + 1)[1:])
         found: Array = np.append(delays, self._window_ms)[np.searchsorted(curve, shares)]
         return np.minimum(found, self._window_ms)
 
