@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import structlog
 
@@ -174,7 +175,7 @@ def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumpti
         rows = rows[tenure.answered.add(shards[rows], request_offsets[rows], requests.key[rows])]
         ad_ids = records["ad_id"].dictionary_encode()
         slots = np.append(bandit.catalog.slots_of(ad_ids.dictionary.to_pylist()), NO_AD).astype(np.int32)
-        reasons = pc.index_in(records["reason"], REASON_NAMES.tolist()).fill_null(0).to_numpy().astype(np.int8)
+        reasons = pc.index_in(records["reason"], pa.array(REASON_NAMES)).fill_null(0).to_numpy().astype(np.int8)
         choices = Choices(slots[ad_ids.indices.fill_null(-1).to_numpy()], records["propensity"].to_numpy(), reasons)
         bandit.replay(requests.take(rows), choices.take(rows))
 
