@@ -7,11 +7,21 @@ from typing import Annotated
 import typer
 from confluent_kafka import KafkaException
 
+from stream_bandit.cli import ads, dead_letters, demo, init, request, rollback, run, simulate, status
 from stream_bandit.cli.options import remember_settings
 from stream_bandit.cli.terminal import fail
 from stream_bandit.errors import StreamBanditError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.command()(init.init)
+app.command()(run.run)
+app.command()(status.status)
+app.command()(request.request)
+app.command()(simulate.simulate)
+app.command()(rollback.rollback)
+app.add_typer(ads.app, name="ads")
+app.add_typer(dead_letters.app, name="dead-letters")
 
 
 def _print_version(wanted: bool) -> None:

@@ -61,13 +61,13 @@ def _add_flags(command: Command, shown: Collection[str], call: Command, config_v
     added["config"] = Annotated[Path | None, config]
 
     @functools.wraps(command)
-    def wrapper(context: typer.Context, **given: Any) -> None:
+    def wrapper(invocation: typer.Context, **given: Any) -> None:
         flags = {name: given[name] for name in added if given[name] is not None}
-        call(context, flags, {name: given[name] for name in own})
+        call(invocation, flags, {name: given[name] for name in own})
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
-        inspect.Parameter("context", keyword, annotation=typer.Context),
+        inspect.Parameter("invocation", keyword, annotation=typer.Context),
         *(parameter.replace(kind=keyword) for parameter in own.values()),
         *(inspect.Parameter(name, keyword, default=None, annotation=flag) for name, flag in added.items()),
     ]

@@ -20,7 +20,7 @@ _PROPERTY_TABLES = ("kafka", "registry_config")
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
-    given = {name: _pairs(name, value) if name in TABLES else value for name, value in flags.items()}
+    given = {name: parse_pairs(name, value) if name in TABLES else value for name, value in flags.items()}
     merged: dict[str, Any] = {}
     for source in (_from_file(config) if config else {}, _from_variables(), given):
         for name, value in source.items():
@@ -31,10 +31,10 @@ def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
         raise InvalidInput(f"Bad setting: {explain(error)}") from None
 
 
-def _pairs(name: str, items: Iterable[str]) -> dict[str, str]:
+def parse_pairs(name: str, items: Iterable[str]) -> dict[str, str]:
     pairs = [item.partition("=") for item in items]
     if not all(key.strip() and equals for key, equals, _ in pairs):
-        raise InvalidInput(f"Bad setting: {name}: write each entry as NAME=VALUE.")
+        raise InvalidInput(f"Write each entry of {name} as NAME=VALUE.")
     return {key.strip(): value for key, _, value in pairs}
 
 

@@ -4,7 +4,8 @@ import json
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -16,6 +17,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def printable(text: str) -> str:
     """Control characters as escapes, so that an id or a file's contents cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def say(text: str = "") -> None:
@@ -44,6 +49,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: 
         sides = align.ljust(len(line), ">")
         cells = (cell + gap if side == "<" else gap + cell for cell, gap, side in zip(line, gaps, sides, strict=True))
         print("  ".join(cells).rstrip())
+
+
+def every(seconds: float) -> Callable[[], bool]:
+    """A check that is true once in each such period."""
+    due = time.monotonic() + seconds
+
+    def is_due() -> bool:
+        nonlocal due
+        if time.monotonic() < due:
+            return False
+        due = time.monotonic() + seconds
+        return True
+
+    return is_due
 
 
 def stop_on_signal() -> threading.Event:

@@ -27,12 +27,17 @@ class Publisher:
             self.flush()
             self.send(role, value, key, **placing)
 
+    def check(self) -> None:
+        """Raise if Kafka has refused a message so far."""
+        self._producer.poll(0)
+        if self._failures:
+            raise StreamBanditError(f"Kafka refused {len(self._failures)} messages: {self._failures[0]}")
+
     def flush(self) -> None:
         deadline = time.monotonic() + _PATIENCE_S
         while (waiting := self._producer.flush(0.1)) and time.monotonic() < deadline:
             pass  # In short waits, so that Ctrl-C is heard.
-        if self._failures:
-            raise StreamBanditError(f"Kafka refused {len(self._failures)} messages: {self._failures[0]}")
+        self.check()
         if waiting:
             self._producer.purge()
             raise StreamBanditError(f"Kafka did not acknowledge {waiting} messages within {_PATIENCE_S} s.")

@@ -10,6 +10,7 @@ from stream_bandit.store.records import News
 from stream_bandit.store.tables import deployments, evidence
 
 CHANGES_PER_BASE = 64
+ROLLBACK = "rollback"  # the token of a rollback's change, and of the base that undoes it
 _MINUTE, _HOUR = 60_000, 3_600_000
 # Up to each age, one base is kept for every so long.
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
@@ -60,15 +61,20 @@ class EvidenceLog:
         base = self._connection.scalar(sa.select(sa.func.max(evidence.c.seq)).where(self._bases))
         return seq - (base or 0) >= CHANGES_PER_BASE
 
+    def pin(self, seq: int, time: int, contents: Arrays) -> None:
+        """Add a base that is never thinned out, though it expires like the others."""
+        self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq == seq))
+        self._insert(True, seq, ROLLBACK, time, contents)
+
     def compact(self, seq: int, time: int) -> None:
         self._insert(True, seq, "", time, total(self.through(seq)).contents())
         # One run of changes stays, so that workers a little behind need not read the base.
         self._connection.execute(evidence.delete().where(self._changes, evidence.c.seq <= seq - CHANGES_PER_BASE))
-        bases = sa.select(evidence.c.seq, evidence.c.created_at).where(self._bases, evidence.c.seq < seq)
+        bases = sa.select(*evidence.c["seq", "created_at", "token"]).where(self._bases, evidence.c.seq < seq)
         periods, surplus = set(), []
         for base in self._connection.execute(bases.order_by(evidence.c.seq)):
             spacing = next((every for age, every in _RETENTION if time - base.created_at <= age), None)
-            if spacing is None or (spacing, base.created_at // spacing) in periods:
+            if spacing is None or (base.token != ROLLBACK and (spacing, base.created_at // spacing) in periods):
                 surplus.append(base.seq)
             else:
                 periods.add((spacing, base.created_at // spacing))

@@ -58,8 +58,11 @@ class ReadableRows:
         """Every ad that was ever served, removed ones too."""
         return [row.ad_id for row in self._select(arms, "ad_id") if row.ad_id is not None]
 
+    def counts(self) -> dict[str, int]:
+        return {row.name: row.value for row in self._select(totals, "name", "value")}
+
     def totals(self) -> dict[str, int]:
-        counts = {row.name: row.value for row in self._select(totals, "name", "value")}
+        counts = self.counts()
         return {**report.totals(counts), **{name: counts.get(name, 0) for name in ("dead_letters", "tombstones")}}
 
     def arms(self) -> list[dict[str, Any]]:

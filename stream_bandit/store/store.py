@@ -8,8 +8,10 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from stream_bandit.columns.kernel import Arrays
+from stream_bandit.engine import report
 from stream_bandit.store.database import Database, upsert
 from stream_bandit.store.evidence_log import EvidenceLog
+from stream_bandit.store.history import History, State
 from stream_bandit.store.readable import ReadableRows
 from stream_bandit.store.records import Checkpoint, Claim, Fenced, News, StoredShard
 from stream_bandit.store.tables import checkpoints, deployments, segments, shards
@@ -98,7 +100,28 @@ class Store:
         with self._database.snapshot() as connection:
             rows = ReadableRows(connection, self._deployment)
             owners = connection.execute(sa.select(*columns).where(self._ours(shards)).order_by(shards.c.shard))
-            return {"shards": [dict(row) for row in owners.mappings()], "totals": rows.totals(), "ads": rows.arms()}
+            owned, ads = [dict(row) for row in owners.mappings()], rows.arms()
+            lift = report.lift(rows.counts(), sum(ad["impressions"] for ad in ads))
+            return {"totals": rows.totals(), "ads": ads, "lift": lift, "shards": owned}
+
+    def totals(self) -> dict[str, int]:
+        with self._database.transaction() as connection:
+            return ReadableRows(connection, self._deployment).totals()
+
+    def retained_states(self) -> list[State]:
+        with self._database.transaction() as connection:
+            return History(connection, self._deployment).states()
+
+    def roll_back(self, to_ms: int, now_ms: int) -> State:
+        """Return what was learned to the last state retained from `to_ms` or before, and say which that was."""
+        # Planned outside the lock, which the workers' checkpoints wait for.
+        with self._database.snapshot() as connection:
+            rollback = History(connection, self._deployment).plan(to_ms)
+        with self._database.transaction(locking=True) as connection:
+            self._lock(connection)
+            History(connection, self._deployment).apply(rollback, now_ms)
+            ReadableRows(connection, self._deployment).add_to_arms(rollback.change, {})
+        return rollback.target
 
     def _ours(self, table: sa.Table) -> sa.ColumnElement[bool]:
         return table.c.deployment == self._deployment

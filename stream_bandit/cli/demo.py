@@ -1,0 +1,88 @@
+"""`stream-bandit demo`."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+from stream_bandit.cli.options import with_settings
+from stream_bandit.cli.simulate import progress
+from stream_bandit.cli.status import interval
+from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
+from stream_bandit.engine.ad import Ad
+from stream_bandit.errors import StreamBanditError
+from stream_bandit.service import logs
+from stream_bandit.service.ads import publish_ads
+from stream_bandit.service.reader import Reader
+from stream_bandit.settings import Settings
+from stream_bandit.simulation.audience import SAMPLE_RATES, Audience
+from stream_bandit.simulation.embedded import PARTITIONS, embedded_services, running_worker
+from stream_bandit.simulation.traffic import Traffic
+from stream_bandit.store import Store
+
+_RATE = 4_000
+_REQUESTS = 30_000
+_CLICK_DELAY_S, _WINDOW_S = 0.3, 5
+# A first run spends much of its time compiling, and then sends fewer requests to end on time.
+_SENDING_ENDS_S, _LEAST_REQUESTS = 20, 8_000
+_PATIENCE_S = 120
+_LAST_CLICKS_S = 0.5
+
+
+@with_settings("policy", "floor", "seed")
+def demo(settings: Settings) -> None:
+    """Watch the real worker learn, with no Kafka or Postgres to set up.
+
+    It runs on an embedded broker and SQLite, and touches none of your own topics or tables.
+
+    Example: stream-bandit demo --policy ucb1
+    """
+    start, stop, progress_due = time.monotonic(), stop_on_signal(), every(2)
+    logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "warning", settings.log_format)
+    say(f"{len(SAMPLE_RATES)} ads, whose click rates the {settings.policy} policy does not know. Clicks arrive late.")
+    say("Starting a worker on an embedded broker and SQLite. The first run also compiles, for about 10 s.")
+    options = settings.model_dump(include={"policy", "floor", "seed"})
+    with embedded_services(**options, window_s=_WINDOW_S, deadline_s=0, summary_s=_PATIENCE_S) as embedded:
+        publish_ads(embedded, [Ad(ad_id=ad_id) for ad_id in SAMPLE_RATES])
+        with running_worker(embedded) as worker_died, Reader(embedded, "decisions", PARTITIONS) as decisions:
+            traffic = Traffic(embedded, decisions, Audience(_CLICK_DELAY_S, settings.seed), _RATE, _PATIENCE_S)
+
+            def stopped() -> bool:
+                if progress_due() and traffic.answered:
+                    say(f"{time.monotonic() - start:4.0f} s  {progress(traffic)}")
+                if traffic.abandoned:
+                    raise StreamBanditError(f"The demo's worker did not answer within {_PATIENCE_S} s.")
+                return stop.is_set() or worker_died()
+
+            def has_sent_enough() -> bool:
+                return traffic.sent >= (_REQUESTS if time.monotonic() < start + _SENDING_ENDS_S else _LEAST_REQUESTS)
+
+            # One request first: a backlog built up during start-up would be answered before any click could teach.
+            traffic.play(lambda: stopped() or bool(traffic.sent and traffic.is_settled), total=1)
+            traffic.play(lambda: stopped() or has_sent_enough(), _REQUESTS)
+            traffic.play(lambda: stopped() or traffic.is_settled, total=0)
+            stop.wait(_LAST_CLICKS_S)
+        with closing(Store(embedded.database, embedded.prefix)) as store:
+            _report(store.status()["ads"])
+
+
+def _report(ads: list[dict[str, Any]]) -> None:
+    impressions, clicks = (sum(ad[name] for ad in ads) for name in ("impressions", "clicks"))
+    if not impressions:
+        say("No ad was shown.")
+        return
+    rows = (
+        (
+            ad["ad_id"],
+            f"{SAMPLE_RATES[ad['ad_id']]:.2%}",
+            f"{ad['rate']:.2%}",
+            interval(ad),
+            f"{ad['impressions']:,}",
+            f"{ad['clicks']:,}",
+        )
+        for ad in sorted(ads, key=lambda ad: -ad["impressions"])
+    )
+    say()
+    print_table(("ad", "true rate", "learned", "95% interval", "impressions", "clicks"), rows)
+    even = impressions * sum(SAMPLE_RATES.values()) / len(SAMPLE_RATES)
+    say()
+    say(f"{clicks:,} clicks, where even rotation would expect {even:,.0f}: a lift of {clicks / even - 1:+.0%}.")

@@ -1,0 +1,44 @@
+"""`stream-bandit init`."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from stream_bandit.cli.options import KAFKA, with_settings
+from stream_bandit.cli.terminal import say
+from stream_bandit.errors import InvalidInput
+from stream_bandit.service.topics import DEFAULT_PARTITIONS, create_topics
+from stream_bandit.settings import Settings
+from stream_bandit.store import Store
+
+_PARTITIONS = f"Of new topics, and so the most workers that can share the load.  [default: {DEFAULT_PARTITIONS}]"
+
+
+@with_settings(*KAFKA, "database", "replies", "renders")
+def init(
+    settings: Settings,
+    partitions: Annotated[int | None, typer.Option(min=1, max=4096, help=_PARTITIONS)] = None,
+    replication_factor: Annotated[
+        int | None, typer.Option(min=1, max=99, help="Of new topics. By default, the broker's.")
+    ] = None,
+) -> None:
+    """Create or upgrade the tables, and create missing topics.
+
+    It is safe to run again, and leaves existing topics as they are. With only --database or only --brokers, it
+    does that half.
+
+    Example: stream-bandit init --brokers localhost:9092 --database postgresql://localhost/ads
+    """
+    if not settings.database and not settings.brokers:
+        raise InvalidInput("Nothing to set up. Pass --brokers and --database, or their STREAM_BANDIT_* variables.")
+    if settings.database:
+        with closing(Store(settings.database, settings.prefix)) as store:
+            store.migrate()
+    say("The database is up to date." if settings.database else "No --database was given, so no tables were made.")
+    if not settings.brokers:
+        say("No --brokers were given, so no topics were made.")
+        return
+    created = create_topics(settings, partitions, replication_factor)
+    for topic in map(settings.topic, settings.roles()):
+        say(f"{'Created' if topic in created else 'Found'} the topic {topic}.")

@@ -1,0 +1,63 @@
+"""`stream-bandit request`."""
+
+import time
+import uuid
+from typing import Annotated, Any
+
+import typer
+
+from stream_bandit.cli.options import KAFKA, with_settings
+from stream_bandit.cli.sources import parse_pairs
+from stream_bandit.cli.terminal import print_json
+from stream_bandit.errors import StreamBanditError
+from stream_bandit.service.publisher import Publisher
+from stream_bandit.service.reader import Reader
+from stream_bandit.service.topics import check_topics
+from stream_bandit.settings import Settings
+from stream_bandit.wire import Codec
+
+
+@with_settings(*KAFKA)
+def request(
+    settings: Settings,
+    placement: Annotated[str, typer.Option(help="Where the ad would be shown.")] = "default",
+    user_id: Annotated[str | None, typer.Option(help="Who would see it.")] = None,
+    context: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeatable.")] = None,
+    candidate: Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose among these. Repeatable.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")] = None,
+    timeout_s: Annotated[int, typer.Option(min=1, max=86_400, help="How long to wait for the decision.")] = 10,
+) -> None:
+    """Send one request, and print its decision as JSON.
+
+    It is a real request, so its ad counts as shown once.
+
+    Example: stream-bandit request --placement sidebar --context geo=de
+    """
+    request_id = f"test-{uuid.uuid4().hex}"
+    fields = {
+        "request_id": request_id,
+        "placement": placement,
+        "user_id": user_id,
+        "context": parse_pairs("--context", context or ()),
+        "candidates": candidate,
+        "exclude": exclude or [],
+    }
+    partitions = check_topics(settings, "requests", "decisions")
+    codec, publisher = Codec.from_settings(settings), Publisher(settings)
+    codec.prepare("request")
+    with Reader(settings, "decisions", partitions["decisions"]) as decisions:
+        decisions.start_at(decisions.ends())
+        now_ms, deadline = int(time.time() * 1000), time.monotonic() + timeout_s
+        # It expires when we stop waiting, so that a worker started later shows no ad for it.
+        record: dict[str, Any] = {**fields, "time": now_ms, "expires_at": now_ms + timeout_s * 1000}
+        publisher.send("requests", codec.encode_record("request", record), user_id or request_id)
+        publisher.flush()
+        while time.monotonic() < deadline:
+            for message in decisions.poll():
+                if message.key() == request_id.encode():
+                    print_json(codec.decode_record("decision", message.value() or b""))
+                    return
+    raise StreamBanditError(
+        f"No decision came within {timeout_s} s. Check that `stream-bandit run` is running with the same settings, "
+        "and whether `stream-bandit dead-letters list` shows the request."
+    )

@@ -1,0 +1,82 @@
+"""`stream-bandit status`."""
+
+import time
+from contextlib import closing
+from typing import Annotated, Any
+
+import typer
+
+from stream_bandit.cli.options import with_settings
+from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
+from stream_bandit.settings import Settings
+from stream_bandit.store import Store
+
+_ALWAYS_SHOWN = ("requests", "clicks")
+
+
+@with_settings("database")
+def status(
+    settings: Settings,
+    as_json: AsJson = False,
+    top: Annotated[int, typer.Option(min=1, help="How many ads the table shows. JSON has them all.")] = 50,
+) -> None:
+    """Show totals, ads, lift and shards, as of the last checkpoints.
+
+    Example: stream-bandit status --database postgresql://localhost/ads
+    """
+    settings.require("database")
+    with closing(Store(settings.database, settings.prefix)) as store:
+        store.check()
+        report = store.status()
+    if as_json:
+        print_json(report)
+    elif not report["shards"] and not report["ads"]:
+        say(f"No worker has run with the prefix {settings.prefix!r} yet. Start one with `stream-bandit run`.")
+    else:
+        totals = {name: count for name, count in report["totals"].items() if count or name in _ALWAYS_SHOWN}
+        say(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in totals.items()))
+        say()
+        _print_ads(report["ads"], top)
+        say()
+        say(_describe_lift(report["lift"]))
+        say()
+        _print_shards(report["shards"])
+
+
+def interval(ad: dict[str, Any]) -> str:
+    return f"{ad['low']:.2%} to {ad['high']:.2%}"
+
+
+def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
+    shown = max(1, sum(ad["impressions"] for ad in ads))
+    rows = (
+        (
+            ad["ad_id"],
+            f"{ad['impressions']:,}",
+            f"{ad['impressions'] / shown:.1%}",
+            f"{ad['clicks']:,}",
+            f"{ad['rate']:.2%}",
+            interval(ad),
+        )
+        for ad in sorted(ads, key=lambda ad: -ad["impressions"])[:top]
+    )
+    print_table(("ad", "impressions", "share", "clicks", "rate", "95% interval"), rows)
+    if len(ads) > top:
+        say(f"and {counted(len(ads) - top, 'more ad')}")
+
+
+def _describe_lift(lift: dict[str, Any] | None) -> str:
+    if lift is None:
+        return "Lift over even rotation: unknown, until the floor's traffic has had a click."
+    return (
+        f"Lift over even rotation: {lift['value']:+.0%} (95% interval {lift['low']:+.0%} to {lift['high']:+.0%}), "
+        f"from {counted(lift['floor_clicks'], 'click')} on the floor's {lift['floor_impressions']:,} impressions."
+    )
+
+
+def _print_shards(shards: list[dict[str, Any]]) -> None:
+    def age(at_ms: int | None) -> str:
+        return "none" if at_ms is None else f"{max(0, time.time() - at_ms / 1000):,.0f} s ago"
+
+    rows = ((s["shard"], s["owner"], s["epoch"], f"{s['lag']:,}", age(s["checkpointed_at"])) for s in shards)
+    print_table(("shard", "last owner", "epoch", "lag", "checkpoint"), rows, "<<")

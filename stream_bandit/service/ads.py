@@ -1,0 +1,47 @@
+"""The catalog from outside a worker: what it holds now, and changes to it."""
+
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+from stream_bandit.engine.ad import Ad, parse_ad
+from stream_bandit.errors import InvalidInput
+from stream_bandit.service.publisher import Publisher
+from stream_bandit.service.reader import Reader
+from stream_bandit.service.topics import check_topics
+from stream_bandit.settings import Settings
+from stream_bandit.store import Store
+from stream_bandit.wire import Codec
+
+
+def current_ads(settings: Settings) -> dict[str, Ad]:
+    """The checkpointed catalog, which outlives the topic's retention, then the topic's later changes."""
+    check_topics(settings, "catalog")
+    ads: dict[str, Ad] = {}
+    offset = 0
+    if settings.database:
+        with closing(Store(settings.database, settings.prefix)) as store:
+            store.check()
+            records, offset = store.catalog()
+        ads = {ad_id: parse_ad(record) for ad_id, record in records.items()}
+    codec = Codec.from_settings(settings)
+    with Reader(settings, "catalog", 1) as reader:
+        for batch in reader.to_end({0: offset}):
+            for message in batch:
+                if (value := message.value()) is None:
+                    ads.pop((message.key() or b"").decode(errors="replace"), None)
+                    continue
+                with suppress(InvalidInput):  # The workers send these to dead letters.
+                    ad = parse_ad(codec.decode_record("ad", value))
+                    ads[ad.ad_id] = ad
+    return ads
+
+
+def publish_ads(settings: Settings, ads: Iterable[Ad] = (), removed: Iterable[str] = ()) -> None:
+    codec = Codec.from_settings(settings)
+    codec.prepare("ad")
+    # All are encoded before any is sent, so that a bad one loads nothing.
+    values: dict[str, bytes | None] = {ad.ad_id: codec.encode_record("ad", ad.record()) for ad in ads}
+    publisher = Publisher(settings)
+    for ad_id, value in (values | dict.fromkeys(removed)).items():
+        publisher.send("catalog", value, ad_id, partition=0)
+    publisher.flush()

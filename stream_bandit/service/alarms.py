@@ -1,0 +1,111 @@
+"""Conditions that need a person. Each is logged once when it starts, and once when it ends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stream_bandit.service.logs import log
+from stream_bandit.service.vitals import CLICK_OUTCOMES, REASONS, Vitals
+from stream_bandit.settings import Settings
+
+# For each alarm, the likely cause and the fix.
+ADVICE = {
+    "clicks_stopped": (
+        "Ads are being shown, but the clicks they should earn are not arriving. Learning is paused.",
+        "Check that the click tracker is up and writes to the clicks topic. Learning resumes with the clicks.",
+    ),
+    "clicks_unmatched": (
+        "Most clicks match no decision. The tracker probably sends the wrong id.",
+        "A click must carry its request's request_id, and the decided ad_id or none. Compare one with its decision.",
+    ),
+    "clicks_late": (
+        "Many clicks come after the window has closed, and earn nothing.",
+        "Raise --window-s, or check that a click's time is when it happened, by a correct clock.",
+    ),
+    "falling_behind": (
+        "Requests wait too long: the workers are overloaded or blocked by Kafka, or the ad server's clock is slow.",
+        "Add workers, up to the number of request partitions. Check the librdkafka events, and the clocks.",
+    ),
+    "checkpoints_failing": (
+        "The database is not taking checkpoints. Ads are still served, but a restart has more to replay.",
+        "Check that the database is up and has room. The worker retries by itself.",
+    ),
+    "dead_letters_rising": (
+        "Many messages cannot be used. A producer has probably changed its format.",
+        "Run `stream-bandit dead-letters list` to see the causes.",
+    ),
+    "nothing_eligible": (
+        "Almost no request gets an ad: the catalog is empty, or its ads are paused or ruled out.",
+        "Check `stream-bandit ads list`, the budgets in `stream-bandit status`, and the requests' candidates.",
+    ),
+}
+_SHOWN = ("policy", "floor")
+_CLICKS_TO_CLEAR = 10
+
+
+@dataclass
+class _Share:
+    """Judges the share of bad events, in samples large enough that chance cannot raise it."""
+
+    bad: tuple[str, ...]
+    among: tuple[str, ...]
+    raise_above: float
+    clear_below: float
+    least: int
+    least_bad: int = 10
+    # Old impressions go on drawing stragglers while traffic is quiet. So a sample must also hold this many new
+    # impressions for each one that was open when it began.
+    turnover: float = 0
+    start: Vitals | None = None
+
+    def judge(self, now: Vitals) -> tuple[bool | None, dict[str, Any]]:
+        start = self.start or Vitals(0)
+        bad, among, shown = (now.total(*names) - start.total(*names) for names in (self.bad, self.among, _SHOWN))
+        if among < self.least or shown < self.turnover * start.open_impressions:
+            return None, {}
+        self.start, share = now, bad / among
+        verdict = _verdict(share > self.raise_above and bad >= self.least_bad, share < self.clear_below)
+        return verdict, {"share": round(share, 4), "out_of": among}
+
+
+def _verdict(raises: bool, clears: bool) -> bool | None:
+    """None, between the two, leaves an alarm as it is, so that one near its threshold does not flap."""
+    return True if raises else False if clears else None
+
+
+class Alarms:
+    def __init__(self, settings: Settings) -> None:
+        self.raised: dict[str, int] = {}  # since when
+        self._overdue_s = max(10, 5 * settings.checkpoint_s)
+        self._last = Vitals(0)
+        self._credited_when_paused = 0
+        self._shares = {
+            "clicks_unmatched": _Share(("orphan", "mismatched"), CLICK_OUTCOMES, 0.5, 0.2, 30, turnover=0.1),
+            "clicks_late": _Share(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
+            "falling_behind": _Share(("slow",), REASONS, 0.25, 0.01, 20),
+            "dead_letters_rising": _Share(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
+            "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *_SHOWN), 0.9, 0.5, 20),
+        }
+
+    def review(self, now: Vitals) -> None:
+        verdicts = {name: share.judge(now) for name, share in self._shares.items()}
+        last, self._last = self._last, now
+        if now.lag.get("requests") and last.lag.get("requests") and self._is_stuck(last, now):
+            verdicts["falling_behind"] = True, {"lag": now.lag["requests"]}
+
+        if now.learning_paused:
+            self._credited_when_paused = now.counts["credited"]
+        resumed = now.counts["credited"] >= self._credited_when_paused + _CLICKS_TO_CLEAR
+        verdicts["clicks_stopped"] = _verdict(now.learning_paused, resumed), {}
+        age_s = now.checkpoint_age_s
+        verdicts["checkpoints_failing"] = age_s > self._overdue_s, {"checkpoint_age_s": round(age_s, 1)}
+
+        for name, (verdict, evidence) in verdicts.items():
+            if verdict and name not in self.raised:
+                self.raised[name] = now.at_ms
+                log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **evidence)
+            elif verdict is False and name in self.raised:
+                log.warning("alarm_cleared", alarm=name, after_s=round((now.at_ms - self.raised.pop(name)) / 1000))
+
+    @staticmethod
+    def _is_stuck(last: Vitals, now: Vitals) -> bool:
+        return now.total("dead_letters", *REASONS) == last.total("dead_letters", *REASONS)

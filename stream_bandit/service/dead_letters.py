@@ -1,0 +1,82 @@
+"""Reads the dead letters, and sends those that can now be used back to their topics."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from confluent_kafka import Message
+
+from stream_bandit.engine.ad import parse_ad
+from stream_bandit.errors import InvalidInput
+from stream_bandit.service.broker import SystemClock
+from stream_bandit.service.publisher import Publisher
+from stream_bandit.service.reader import Reader
+from stream_bandit.service.topics import check_topics
+from stream_bandit.settings import Role, Settings
+from stream_bandit.wire import Codec
+
+RESENT = "re-sent"
+_SOURCES: tuple[Role, ...] = ("catalog", "requests", "clicks", "renders")
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    role: Role | None  # None if it names none of this deployment's input topics
+    headers: dict[str, str]
+    time: int
+    key: bytes | None
+    value: bytes | None
+
+    def header(self, name: str) -> str:
+        return self.headers.get(name, "")
+
+
+def read_dead_letters(settings: Settings) -> Iterator[DeadLetter]:
+    partitions = check_topics(settings, "dead-letters")["dead-letters"]
+    roles = {settings.topic(role): role for role in _SOURCES}
+    with Reader(settings, "dead-letters", partitions) as reader:
+        for batch in reader.to_end({}):
+            for message in batch:
+                headers = _headers(message)
+                role = roles.get(headers.get("topic", ""))
+                yield DeadLetter(role, headers, message.timestamp()[1], message.key(), message.value())
+
+
+def resend(settings: Settings, letters: Iterable[DeadLetter]) -> Counter[str]:
+    """How many were re-sent, and how many were left for each cause."""
+    codec, publisher = Codec.from_settings(settings), Publisher(settings)
+    outcomes: Counter[str] = Counter()
+    seen = set()
+    for letter in letters:
+        # A crash between a dead letter and the next checkpoint writes it twice.
+        if (place := tuple(map(letter.header, ("topic", "partition", "offset")))) in seen:
+            continue
+        seen.add(place)
+        if letter.role is None:
+            outcomes["not from this deployment's topics"] += 1
+        elif fault := _fault_of(letter, codec):
+            outcomes[fault] += 1
+        else:
+            # With its old timestamp, a request that nobody waits for any more is stale and teaches nothing.
+            publisher.send(letter.role, letter.value, letter.key, timestamp=max(0, letter.time))
+            outcomes[RESENT] += 1
+    publisher.flush()
+    return outcomes
+
+
+def _fault_of(letter: DeadLetter, codec: Codec) -> str | None:
+    if letter.value is None or "truncated_from" in letter.headers:
+        return "its bytes were not kept whole"
+    if letter.role == "catalog":
+        try:
+            parse_ad(codec.decode_record("ad", letter.value))
+        except InvalidInput as error:
+            return str(error)
+        return None
+    read = codec.requests if letter.role == "requests" else codec.clicks
+    return next((cause for _, cause in read([letter.value], SystemClock().now_ms())[0].rejected), None)
+
+
+def _headers(message: Message) -> dict[str, str]:
+    pairs = dict(message.headers() or ()).items()
+    return {name: value.decode(errors="replace") for name, value in pairs if isinstance(value, bytes)}

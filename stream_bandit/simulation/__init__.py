@@ -1,0 +1,1 @@
+"""Worlds whose click rates are known, and traffic from them."""

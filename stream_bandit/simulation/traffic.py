@@ -1,0 +1,98 @@
+"""Plays an ad server and its users against real topics."""
+
+import heapq
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+
+from stream_bandit.service.publisher import Publisher
+from stream_bandit.service.reader import Reader
+from stream_bandit.settings import Role, Settings
+from stream_bandit.simulation.audience import Audience
+from stream_bandit.wire import Codec
+
+_TICK_S = 0.02
+_MOST_IN_ONE_TICK = 2_000
+# Like a real ad server, it stops waiting in the end. Until then, this many unanswered requests hold up new ones.
+_MOST_UNANSWERED = 4_000
+
+
+class Traffic:
+    def __init__(
+        self, settings: Settings, decisions: Reader, audience: Audience, rate: float, patience_s: float
+    ) -> None:
+        self.sent = self.answered = self.abandoned = 0
+        self.shown: Counter[str] = Counter()
+        self.clicked: Counter[str] = Counter()
+        self._decisions, self._audience, self._rate, self._patience_s = decisions, audience, rate, patience_s
+        self._codec, self._publisher = Codec.from_settings(settings), Publisher(settings)
+        self._renders = "renders" in settings.roles()
+        self._run = uuid.uuid4().hex[:8]  # Request ids must differ from every other run's, whatever the seed.
+        self._unanswered: dict[str, float] = {}
+        self._clicks_due: list[tuple[float, str, str]] = []
+        for kind in ("request", "click", *["render"] * self._renders):
+            self._codec.prepare(kind)
+        decisions.start_at(decisions.ends())
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every request has been answered or given up, and every click sent."""
+        return not self._unanswered and not self._clicks_due
+
+    def play(self, until: Callable[[], bool], total: float = float("inf")) -> None:
+        """Send requests until there have been `total`, and react to decisions until told to stop."""
+        owed, last = 0.0, time.monotonic()
+        while not until():
+            now = time.monotonic()
+            owed, last = min(owed + (now - last) * self._rate, _MOST_IN_ONE_TICK), now
+            count = int(max(0, min(owed, total - self.sent, _MOST_UNANSWERED - len(self._unanswered))))
+            owed -= count
+            self._request(count)
+            self._react()
+            self._click()
+            self._give_up()
+            self._publisher.check()
+        self._publisher.flush()
+
+    def _request(self, count: int) -> None:
+        now = time.time()
+        for visit in self._audience.visit(count):
+            self.sent += 1
+            request_id = f"sim-{self._run}-{self.sent}"
+            self._unanswered[request_id] = now
+            value = self._codec.encode_record("request", {"request_id": request_id, "time": int(now * 1000), **visit})
+            self._publisher.send("requests", value, visit["user_id"])
+
+    def _react(self) -> None:
+        if not (values := [message.value() for message in self._decisions.poll(_TICK_S)]):
+            return
+        records = self._codec.decode("decision", values).records
+        decided = zip(records["request_id"].to_pylist(), records["ad_id"].to_pylist(), strict=True)
+        mine = [(request_id, ad_id) for request_id, ad_id in decided if self._unanswered.pop(request_id, None)]
+        self.answered += len(mine)
+        if not (shown := [(request_id, ad_id) for request_id, ad_id in mine if ad_id is not None]):
+            return
+        ad_ids, now = [ad_id for _, ad_id in shown], time.time()
+        self.shown.update(ad_ids)
+        for request_id, ad_id in shown if self._renders else ():
+            self._report("renders", now, request_id, ad_id)
+        for row, delay_s in zip(*self._audience.react(ad_ids), strict=True):
+            heapq.heappush(self._clicks_due, (now + delay_s, *shown[row]))
+
+    def _click(self) -> None:
+        while self._clicks_due and self._clicks_due[0][0] <= time.time():
+            at, request_id, ad_id = heapq.heappop(self._clicks_due)
+            self._report("clicks", at, request_id, ad_id)
+            self.clicked[ad_id] += 1
+
+    def _report(self, role: Role, at: float, request_id: str, ad_id: str) -> None:
+        event = {"request_id": request_id, "time": int(at * 1000), "ad_id": ad_id}
+        self._publisher.send(role, self._codec.encode_record(role.removesuffix("s"), event))
+
+    def _give_up(self) -> None:
+        too_old = time.time() - self._patience_s
+        if next(iter(self._unanswered.values()), too_old) < too_old:
+            waiting = {request_id: at for request_id, at in self._unanswered.items() if at >= too_old}
+            self.abandoned += len(self._unanswered) - len(waiting)
+            self._unanswered = waiting

@@ -1,0 +1,85 @@
+"""Earlier states of what was learned, and the way back to one.
+
+Evidence is a sum, so a rollback is one more change in the log: the earlier state less the present one. Workers take
+it in like any other worker's change. Offsets, open impressions and the books are not involved.
+"""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from stream_bandit.columns.bundle import unpack
+from stream_bandit.columns.kernel import Arrays
+from stream_bandit.errors import InvalidInput, StreamBanditError
+from stream_bandit.evidence import Ledger
+from stream_bandit.evidence.ledger import RECORDS
+from stream_bandit.store.evidence_log import ROLLBACK, EvidenceLog, total
+from stream_bandit.store.tables import evidence
+
+
+@dataclass(frozen=True)
+class State:
+    """The evidence as it was after change number `seq`."""
+
+    seq: int
+    time: int
+    is_base: bool
+    before_rollback: bool
+
+
+@dataclass(frozen=True)
+class Rollback:
+    target: State
+    latest: int  # the change that `present` runs through
+    present: Arrays
+    change: Arrays
+
+
+class History:
+    def __init__(self, connection: sa.Connection, deployment: str) -> None:
+        self._connection, self._log = connection, EvidenceLog(connection, deployment)
+        self._ours = evidence.c.deployment == deployment
+        self._changes = self._ours & ~evidence.c.is_base
+
+    def states(self) -> list[State]:
+        """Oldest first: the dated bases, and every recent change."""
+        query = sa.select(*evidence.c["seq", "created_at", "is_base", "token"]).where(self._ours)
+        rows = self._connection.execute(query.order_by(evidence.c.seq, evidence.c.is_base))
+        return [State(seq, time, is_base, is_base and token == ROLLBACK) for seq, time, is_base, token in rows]
+
+    def plan(self, to_ms: int) -> Rollback:
+        """The way back to the last state retained from that time or before."""
+        states, latest = self.states(), self._log.latest()
+        # Workers' clocks differ a little, so a change may bear an earlier time than the one before it.
+        first_later = min((state.seq for state in states if state.time > to_ms), default=latest + 1)
+        earlier = [state for state in states if state.time <= to_ms and (state.seq < first_later or state.is_base)]
+        if not earlier:
+            raise InvalidInput("No state is retained from that time or before. See `stream-bandit rollback --list`.")
+        if (target := earlier[-1]).seq == latest:
+            raise InvalidInput("Nothing has been learned since that time, so there is nothing to roll back.")
+        present, change = total(self._log.through(latest)).contents(), Ledger()
+        if target.is_base:
+            change.merge(_learned(total(self._log.through(target.seq)).contents(), 1))
+            change.merge(_learned(present, -1))
+        else:
+            later = sa.select(evidence.c.data).where(self._changes, evidence.c.seq > target.seq)
+            for data in self._connection.scalars(later):
+                change.merge(_learned(unpack(data)[0], -1))
+        return Rollback(target, latest, present, change.contents())
+
+    def apply(self, rollback: Rollback, now_ms: int) -> None:
+        """The caller holds the deployment's lock. The state as of `now_ms` is kept, so that this can be undone."""
+        since = sa.select(evidence.c.seq).where(self._changes, evidence.c.seq > rollback.latest)
+        if self._connection.scalar(since.where(evidence.c.token == ROLLBACK)):
+            raise StreamBanditError("Another rollback has just been made. Look at `stream-bandit status` first.")
+        self._log.pin(rollback.latest, now_ms, rollback.present)
+        self._log.append(ROLLBACK, now_ms + 1, rollback.change)
+
+
+def _learned(contents: Arrays, sign: int) -> Arrays:
+    """Without the tallies of what happened, and with the sums multiplied by `sign`."""
+    return {
+        path: array * sign if path.endswith("/sums") else array
+        for path, array in contents.items()
+        if path.rpartition("/")[0] not in RECORDS
+    }
