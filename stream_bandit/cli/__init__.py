@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from confluent_kafka import KafkaException
 
-from stream_bandit.cli import ads, dead_letters, demo, init, request, rollback, run, simulate, status
+from stream_bandit.cli import ads, backtest, dead_letters, demo, init, request, rollback, run, simulate, status
 from stream_bandit.cli.options import remember_settings
 from stream_bandit.cli.terminal import fail
 from stream_bandit.errors import StreamBanditError
@@ -19,6 +19,8 @@ app.command()(run.run)
 app.command()(status.status)
 app.command()(request.request)
 app.command()(simulate.simulate)
+app.command()(backtest.backtest)
+app.command()(backtest.warm_start)
 app.command()(rollback.rollback)
 app.add_typer(ads.app, name="ads")
 app.add_typer(dead_letters.app, name="dead-letters")

@@ -32,8 +32,17 @@ class Reader:
 
     def ends(self) -> dict[int, int]:
         """Each partition's next offset."""
+        return {partition: end for partition, (_, end) in self.spans().items()}
+
+    def spans(self) -> dict[int, tuple[int, int]]:
+        """Each partition's oldest offset that is still kept, and its next one."""
         asked = (TopicPartition(self.topic, partition) for partition in self._partitions)
-        return {at.partition: self._consumer.get_watermark_offsets(at, TIMEOUT_S)[1] for at in asked}
+        return {at.partition: self._consumer.get_watermark_offsets(at, TIMEOUT_S) for at in asked}
+
+    def offsets_at(self, time_ms: int) -> dict[int, int]:
+        """Where to start for the messages that Kafka dates at or after this time."""
+        asked = [TopicPartition(self.topic, partition, time_ms) for partition in self._partitions]
+        return {at.partition: at.offset for at in self._consumer.offsets_for_times(asked, TIMEOUT_S)}
 
     def start_at(self, offsets: Mapping[int, int]) -> None:
         """Partitions that are not named start at their beginning."""

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ def _read_parquet(path: Path) -> Iterator[Chunk]:
             read += len(batch)
 
 
-def open_source(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], None] | tuple[None, Iterator[Record]]:
+def _open(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], None] | tuple[None, Iterator[Record]]:
     """Chunks or records, whichever the format holds. A name ending in .gz, .bz2 or .zst is decompressed."""
     if not path.is_file():
         raise InvalidInput("this is not a regular file." if path.exists() else "there is no such file.")
@@ -56,11 +56,16 @@ def open_source(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], N
     return read_delimited(path, expect), None
 
 
-def read_table(path: Path, expect: Collection[str] = ()) -> Iterator[Chunk]:
-    """The file in chunks of bounded size. `expect` has plain names, which help to find a header below a title."""
-    with naming(path):
-        chunks, records = open_source(path, expect)
-        yield from chunks or chunks_of(records or ())
+def read_table(
+    path: Path, expect: Collection[str] = (), translate: Callable[[Iterator[Record]], Iterator[Record]] = iter
+) -> Iterator[Chunk]:
+    """The file in chunks of bounded size. Read them within `naming(path)`.
+
+    `expect` has plain names, which help to find a header below a title. `translate` sees JSON and Avro
+    records before they become columns.
+    """
+    chunks, records = _open(path, expect)
+    return chunks or chunks_of(translate(records or iter(())))
 
 
 def _records_in(chunks: Iterator[Chunk]) -> Iterator[Record]:
@@ -73,7 +78,7 @@ def _records_in(chunks: Iterator[Chunk]) -> Iterator[Record]:
 def read_records(path: Path | str, expect: Collection[str] = ("ad_id",)) -> Iterator[tuple[str, dict[str, Any]]]:
     """Where each record is, such as "row 7", and its fields by plain name. Empty ones are left out."""
     with naming(Path(path)):
-        chunks, records = open_source(Path(path), expect)
+        chunks, records = _open(Path(path), expect)
         for unit, number, fields in records or _records_in(chunks or iter(())):
             refuse_repeats(fields)
             filled = {plain_name(title): value for title, value in fields.items() if value not in (None, "")}

@@ -1,0 +1,75 @@
+"""How often the intervals hold the truth, and how far a learning policy's backtest is from its live run.
+
+python -m benchmarks.backtest.accuracy coverage|gap [RUNS]
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from pyarrow import parquet
+
+from stream_bandit.backtest import Layout, evaluate, open_file
+from stream_bandit.engine.bandit import Options
+from tests.backtest.traffic import FIVE_ADS, RARE_CLICKS, TWO_AUDIENCES, WINDOW_S
+
+ROWS = 20_000
+COVERAGE = {
+    "5 ads, thompson, floor 0.1": (FIVE_ADS, "thompson", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad4"]),
+    "5 ads, thompson, floor 0.01": (FIVE_ADS, "thompson", 0.01, ["random", "fixed:ad=ad0", "fixed:ad=ad4"]),
+    "2 audiences, con-cname, floor 0.1": (TWO_AUDIENCES, "con-cname", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad2"]),
+    "10 ads near 1%, thompson, floor 0.1": (RARE_CLICKS, "thompson", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad9"]),
+}
+GAP = {
+    "5 ads": (FIVE_ADS, ["thompson", "ucb1", "con-cname"]),
+    "2 audiences": (TWO_AUDIENCES, ["thompson", "con-cname"]),
+}
+
+
+def backtest(table, policies, seed):
+    with TemporaryDirectory() as folder:
+        parquet.write_table(table, path := Path(folder, "log.parquet"))
+        with open_file(path, WINDOW_S, Layout(context=["audience"])) as log:
+            return evaluate(log, policies, Options(window_s=WINDOW_S, seed=seed)).findings
+
+
+def coverage(runs):
+    print("| World and logger | Policy | Median ESS | IPS | SNIPS | DR | Replay | Difference |")
+    for name, (world, logger, floor, policies) in COVERAGE.items():
+        covered, sizes = defaultdict(list), defaultdict(list)
+        for seed in range(runs):
+            table = world.serve(logger, ROWS, seed, floor, batch=200)
+            for finding in backtest(table, policies, seed):
+                truth = world.truth(finding.policy)
+                pairs = [(estimate, truth) for estimate in finding.estimates.values()]
+                pairs.append((finding.difference, truth - table["rate"].to_numpy().mean()))
+                covered[finding.policy].append(
+                    [bool(found and found.low <= true <= found.high) for found, true in pairs]
+                )
+                sizes[finding.policy].append(finding.ess)
+        for policy in policies:
+            shares = " | ".join(f"{share:.1%}" for share in np.mean(covered[policy], axis=0))
+            print(f"| {name} | `{policy}` | {np.median(sizes[policy]):,.0f} | {shares} |", flush=True)
+
+
+def gap(runs):
+    print("| World | Policy | Live | From a `random` log | From a `thompson` log |")
+    for name, (world, policies) in GAP.items():
+        found = defaultdict(list)
+        for seed in range(runs):
+            for logger in ("random", "thompson"):
+                for finding in backtest(world.serve(logger, ROWS, seed, 0.1), policies, seed):
+                    found[finding.policy, logger].append(finding.estimates["snips"].value)
+            for policy in policies:
+                found[policy, "live"].append(world.serve(policy, ROWS, runs + seed)["rate"].to_numpy().mean())
+        for policy in policies:
+            live = np.array(found[policy, "live"])
+            gaps = (np.array(found[policy, logger]) - live for logger in ("random", "thompson"))
+            cells = (f"{g.mean() / live.mean():+.1%} ± {1.96 * g.std() / live.mean() / runs**0.5:.1%}" for g in gaps)
+            print(f"| {name} | `{policy}` | {live.mean():.2%} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    {"coverage": coverage, "gap": gap}[sys.argv[1]](int(sys.argv[2]) if len(sys.argv) > 2 else 200)

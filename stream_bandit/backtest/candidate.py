@@ -1,0 +1,98 @@
+"""A policy under test: what it would have done with each row, and which rows it may learn from."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_bandit.backtest.learner import Learner
+from stream_bandit.backtest.log import Log
+from stream_bandit.backtest.steps import NEVER, Step
+from stream_bandit.columns.kernel import Array, kernel
+from stream_bandit.engine.bandit import Options
+from stream_bandit.engine.eligibility import Eligibility, is_eligible
+from stream_bandit.engine.odds import Odds, chances_of, draw
+from stream_bandit.policies import parse_policy
+from stream_bandit.policies.fixed import Fixed
+
+# Keeps our draws apart from those of a logging run that had the same seed.
+_STREAM = 0xBAC
+
+
+class Play(NamedTuple):
+    """A policy's part in one step, with a value for each row."""
+
+    weight: Array  # its chance of the logged ad, over the logged propensity
+    reward: Array
+    robust: Array  # the doubly robust term
+    ad: Array  # the slot of an ad drawn from its odds, or -1
+
+
+@kernel
+def _modelled(odds: Odds, lifts: Array, logged: Array) -> tuple[Array, Array]:
+    """The modelled lift of the policy's choice, and of the logged ad. An ad off the shortlist has none."""
+    of_group = np.zeros(len(odds.even))
+    for group in range(len(of_group)):
+        for entry in range(odds.contenders[group]):
+            chance = odds.chance[group, entry] + odds.even[group] / odds.eligible[group]
+            of_group[group] += chance * lifts[odds.ads[group, entry]]
+    of_logged = np.zeros(len(logged))
+    for at, group in enumerate(odds.group):
+        whole = odds.contenders[group] == odds.eligible[group]
+        if logged[at] >= 0 and (whole or logged[at] in odds.ads[group, : odds.contenders[group]]):
+            of_logged[at] = lifts[logged[at]]
+    return of_group[odds.group], of_logged
+
+
+@kernel
+def _count_ineligible(eligibility: Eligibility, ads: Array) -> int:
+    count = 0
+    for row, ad in enumerate(ads):
+        count += not is_eligible(eligibility, row, ad)
+    return count
+
+
+class Candidate:
+    def __init__(self, name: str, log: Log, options: Options) -> None:
+        policy = parse_policy(name)
+        self.name = name
+        self.only_ad = policy.ad if isinstance(policy, Fixed) else None
+        # "Always this ad" means always, unless a floor was asked for.
+        self._floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
+        self._learner = Learner(log, options.model_copy(update={"policy": name, "floor": self._floor}))
+        self._learner.bandit.rng, self.rng = np.random.default_rng([options.seed or 0, _STREAM]).spawn(2)
+        self.ineligible = 0  # rows whose logged ad the rebuilt rules do not allow
+
+    def play(self, step: Step, overall: float, rates: Array) -> Play:
+        """`overall` and `rates`, by slot, are a model of the click rate that has not seen this step."""
+        learner, rows = self._learner, len(step)
+        chooser, eligibility = learner.reach(step)
+        bandit = learner.bandit
+        features = bandit.encoder.encode(step.requests)
+        logged = np.where(step.ad < 0, -1, chooser.positions(bandit.catalog.index.keys[step.ad]))
+        lifts, slots = rates[chooser.slots] - overall, np.append(chooser.slots, -1)
+        chance, own_chance, choices, expected, predicted = np.zeros((5, rows))
+        own = np.full(rows, -1)
+        for odds in chooser.odds(eligibility, features):
+            at = odds.requests
+            chance[at] = chances_of(odds, eligibility, logged[at])
+            position, own_chance[at], _ = draw(
+                odds, eligibility, self._floor, self.rng.bit_generator.random_raw(len(at))
+            )
+            own[at], choices[at] = slots[position], odds.eligible[odds.group]
+            expected[at], predicted[at] = _modelled(odds, lifts, logged[at])
+
+        if step.outcomes is not None:
+            clicked = step.outcomes[np.arange(rows), own] & (own >= 0)
+            click_time = np.where(clicked, step.requests.time, NEVER)
+            learner.show(step, features, np.flatnonzero(own >= 0), own, own_chance, click_time)
+            return Play(np.ones(rows), clicked * 1.0, clicked * 1.0, own)
+
+        self.ineligible += _count_ineligible(eligibility, logged)
+        propensity = np.where(np.isnan(step.propensity), 1 / np.maximum(choices, 1), step.propensity)
+        weight, reward = chance / propensity, (step.click_time != NEVER) * 1.0
+        # It learns from a row with probability min(1, weight). So it sees no more of an ad than it would have
+        # shown by itself, and pays for its own exploration; and the logging policy itself would see every row.
+        seen = np.flatnonzero(self.rng.random(rows) < weight)
+        learner.show(step, features, seen, step.ad, np.minimum(chance, propensity), step.click_time)
+        robust = overall * (choices > 0) + expected + weight * (reward - overall - predicted)
+        return Play(weight, reward, robust, own)

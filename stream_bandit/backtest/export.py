@@ -1,0 +1,52 @@
+"""Saves a joined log as Parquet, in the columns that a backtest reads."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from stream_bandit.backtest.learner import Learner
+from stream_bandit.backtest.log import FIELDS, Log, Progress, no_progress
+from stream_bandit.backtest.spool import BLOCK_ROWS
+from stream_bandit.backtest.steps import Step, steps_of
+from stream_bandit.engine.bandit import Options
+from stream_bandit.engine.eligibility import contenders
+from stream_bandit.errors import InvalidInput
+
+_MOST_CANDIDATES_AT_ONCE = 2_000_000
+_TIME = pa.timestamp("ms", "UTC")
+
+
+def _eligible(learner: Learner, step: Step, ad_ids: pa.Array) -> pa.ListArray:
+    chooser, eligibility = learner.reach(step)
+    ads = len(chooser.slots)
+    positions, count, _ = contenders(eligibility, np.arange(len(step)), np.arange(ads, dtype=np.int32), ads)
+    slots = chooser.slots[positions[np.arange(positions.shape[1]) < count[:, None]]]
+    return pa.ListArray.from_arrays(np.append(0, count.cumsum()).astype(np.int32), ad_ids.take(slots))
+
+
+def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
+    """`candidates` holds the ads that were eligible, so that the file needs no catalog beside it."""
+    if log.all_outcomes:
+        raise InvalidInput("A table with one column an ad holds no decisions, so there is no log to export.")
+    fields = {**FIELDS, "time": _TIME, "click_time": _TIME, "click": pa.bool_()}
+    unknown = {"time": not log.timed, "click_time": not log.delayed}
+    schema = pa.schema({name: kind for name, kind in fields.items() if not unknown.get(name)})
+    learner, ad_ids = (
+        Learner(log, Options(policy="random", window_s=1, floor=0)),
+        pa.array(log.catalog.ad_ids, pa.string()),
+    )
+    length = min(BLOCK_ROWS, max(1, _MOST_CANDIDATES_AT_ONCE // max(1, len(ad_ids))))
+    done = 0
+    with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+        for step in steps_of(log, lambda _: length):
+            columns = {name: step.records[name] for name in FIELDS}
+            columns["click"] = columns["click_time"].is_valid()
+            if columns["propensity"].null_count:
+                columns["propensity"] = pa.array(1 / _eligible(learner, step, ad_ids).value_lengths().to_numpy())
+            elif "catalog_offset" in step.records.schema.names:
+                columns["candidates"] = _eligible(learner, step, ad_ids)
+            writer.write_batch(pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema))
+            done += len(step)
+            progress("Exporting", done, log.rows)

@@ -1,0 +1,113 @@
+"""Joins the decisions topic to the clicks topic in event time, by the engine's own rules."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit.backtest.spool import Spool
+from stream_bandit.backtest.steps import NEVER
+from stream_bandit.columns.hashing import keys_of, mix
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.key_index import KeyIndex, group_equal
+from stream_bandit.engine.bandit import HOLD_MS, Bandit, Options
+from stream_bandit.engine.batches import Choices, Reason
+from stream_bandit.engine.inputs import clicks_from, requests_from
+from stream_bandit.engine.join import Journal
+
+OFFSET_BITS = 48  # A record's `order` is its partition, then its offset.
+
+
+def _identities(key: Array, number: Array, shard: Array) -> Array:
+    identities: Array = key ^ mix(mix(number.astype(np.uint64)) + shard.astype(np.uint64))
+    return identities
+
+
+def _shards(records: pa.RecordBatch) -> Array:
+    shards: Array = (records["order"].to_numpy() >> OFFSET_BITS).astype(np.int16)
+    return shards
+
+
+def impressions_in(decisions: Spool) -> Iterator[pa.RecordBatch]:
+    """The decisions that showed an ad. Of two for one request, which have the same time, the first counts."""
+    seen, seen_at = KeyIndex(), None
+    for block in decisions:
+        time = block["time"].to_numpy()
+        identities = _identities(keys_of(block["request_id"]), block["request_offset"].to_numpy(), _shards(block))
+        first = group_equal(identities)[1]
+        first = first[(seen.find(identities[first]) < 0) & block["shown"].to_numpy(zero_copy_only=False)[first]]
+        if time[-1] != seen_at:
+            seen, seen_at = KeyIndex(), time[-1]
+        seen.add(identities[time == seen_at])
+        if len(first):
+            yield block.take(first)
+
+
+class _Cursor:
+    def __init__(self, spool: Spool) -> None:
+        self._blocks = iter(spool)
+        self._block = next(self._blocks, None)
+
+    def before(self, time: int) -> Iterator[pa.RecordBatch]:
+        """The rows before this time that were not handed out yet."""
+        while self._block is not None and (count := int(np.searchsorted(self._block["time"].to_numpy(), time))):
+            rows, rest = self._block.slice(0, count), self._block.slice(count)
+            self._block = rest if len(rest) else next(self._blocks, None)
+            yield rows
+
+
+class _Rewards(Journal):
+    def __init__(self) -> None:
+        self._marks: list[Arrays] = []
+
+    def marked(self, marks: Arrays) -> None:
+        self._marks.append(marks)
+
+    def take(self, click_times: Array | None = None) -> Iterator[pa.RecordBatch]:
+        """Without click times, the clicks were waiting for their impressions, and count as immediate."""
+        while self._marks:
+            marks = self._marks.pop()
+            time = marks["time"]
+            identities = _identities(marks["key"], time, marks["shard"]).view(np.int64)
+            clicked_at = time if click_times is None else np.maximum(click_times, time)
+            yield pa.record_batch({"time": time, "order": identities, "click_time": clicked_at})
+
+
+def rewards_of(impressions: Iterable[pa.RecordBatch], clicks: Spool, window_s: float) -> Iterator[pa.RecordBatch]:
+    """For each impression that earned a click: its time, its identity as `order`, and the click's time."""
+    bandit, cursor, rewards = Bandit(Options(policy="random", window_s=window_s, floor=0)), _Cursor(clicks), _Rewards()
+    join = bandit.join
+    join.journal = rewards
+    bandit.advance(join.clicks_through)
+
+    def observe(before: int) -> Iterator[pa.RecordBatch]:
+        for records in cursor.before(before):
+            batch = clicks_from(records["request_id"], records["time"], records["ad_id"])
+            yield from rewards.take(join.click(batch, batch.time))
+            join.held.release(int(batch.time[-1]) - join.window_ms - HOLD_MS)
+
+    for block in impressions:
+        requests = requests_from(block["request_id"], block["time"])
+        requests.shard = _shards(block)
+        choices = Choices.none(len(block), Reason.policy)
+        choices.ad[:] = bandit.catalog.slots_of_keys(keys_of(block["ad_id"]))
+        bandit.replay(requests, choices)
+        yield from rewards.take()
+        yield from observe(int(requests.time[-1]))
+        bandit.advance(int(requests.time[-1]))
+        bandit.settle()
+    yield from observe(NEVER)
+
+
+def joined(impressions: Iterable[pa.RecordBatch], rewards: Spool) -> Iterator[pa.RecordBatch]:
+    """The impressions with a `click_time` column."""
+    cursor = _Cursor(rewards)
+    near = pa.record_batch({name: np.empty(0, np.int64) for name in ("time", "order", "click_time")})
+    for block in impressions:
+        time = block["time"].to_numpy()
+        near = pa.concat_batches([near.filter(near["time"].to_numpy() >= time[0]), *cursor.before(time[-1] + 1)])
+        index = KeyIndex()
+        row_of = np.zeros(len(near) + 1, np.int64)
+        row_of[index.add(near["order"].to_numpy().astype(np.uint64))] = np.arange(len(near))
+        found = index.find(_identities(keys_of(block["request_id"]), time, _shards(block)))
+        yield block.append_column("click_time", near["click_time"].take(pa.array(row_of[found], mask=found < 0)))

@@ -1,0 +1,75 @@
+"""Impressions joined to their clicks, in time order: what every source makes and every backtest reads."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stream_bandit.backtest.history import CatalogHistory
+from stream_bandit.columns.kernel import Array
+from stream_bandit.engine.clock import BEFORE_TIME
+
+REQUEST_FIELDS = {
+    "placement": pa.string(),
+    "user_id": pa.string(),
+    "context": pa.map_(pa.string(), pa.string()),
+    "numbers": pa.map_(pa.string(), pa.float64()),
+    "candidates": pa.list_(pa.string()),
+    "exclude": pa.list_(pa.string()),
+}
+FIELDS = {
+    "request_id": pa.string(),
+    "time": pa.int64(),
+    **REQUEST_FIELDS,
+    "ad_id": pa.string(),
+    "propensity": pa.float64(),
+    "click_time": pa.int64(),  # null where there was no click within the window
+}
+
+# Hears of a stage, how much of it is done, and of how much if that is known.
+Progress: TypeAlias = Callable[[str, int, int | None], None]
+
+
+def no_progress(stage: str, done: int, total: int | None) -> None:
+    """For callers with nobody watching."""
+
+
+class Period(NamedTuple):
+    start: int = BEFORE_TIME
+    end: int = -BEFORE_TIME  # not included
+
+    def holds(self, times: Array) -> Array:
+        return (times >= self.start) & (times < self.end)
+
+
+ALL_TIME = Period()
+
+
+@dataclass
+class Log:
+    """Blocks have FIELDS. Those from topics add `catalog_offset`; a table of outcomes adds `outcomes`."""
+
+    name: str
+    blocks: Callable[[], Iterator[pa.RecordBatch]]
+    rows: int
+    catalog: CatalogHistory
+    shown: Counter[str]  # rows by ad
+    notes: list[str]  # everything that was left out or assumed
+    timed: bool = True
+    delayed: bool = True  # whether it tells when clicks arrived
+    all_outcomes: bool = False  # whether each row tells of every ad, in the order of `catalog.ad_ids`
+    doubt: str | None = None  # why no verdict should rest on it
+    totals: dict[str, int] | None = None  # of topics: impressions and clicks, open windows included
+
+
+def count_values(column: pa.Array) -> dict[str, int]:
+    values, counts = pc.value_counts(column.drop_null()).flatten()
+    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))
+
+
+def notes_of(counts: Counter[str]) -> list[str]:
+    """Keys are sentences with a place for their count."""
+    return [sentence.format(f"{count:,}") for sentence, count in sorted(counts.items()) if count]

@@ -1,0 +1,75 @@
+"""Cuts a log into steps: runs of rows that a policy decides before it learns again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from stream_bandit.backtest.log import REQUEST_FIELDS, Log
+from stream_bandit.columns.hashing import keys_of, mix
+from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.key_index import KeyIndex
+from stream_bandit.engine.batches import Requests
+from stream_bandit.engine.inputs import requests_from
+
+NEVER = np.iinfo(np.int64).max
+_SHORTEST = 4
+_GROWTH = 50  # A step adds at most a fiftieth to the rows before it.
+
+
+@dataclass(frozen=True)
+class Step:
+    records: pa.RecordBatch
+    serial: Array  # each row's place in the log
+    catalog_offset: int
+    requests: Requests
+    ad: Array  # the logged ad's place in the catalog history's `ad_ids`; -1 if it has none
+    propensity: Array  # NaN where the user said that the log is uniform
+    click_time: Array  # NEVER where there was no click
+    outcomes: Array | None  # [rows, ads]
+
+    def __len__(self) -> int:
+        return len(self.serial)
+
+
+def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyIndex) -> Step:
+    given = {name: records[name] for name in REQUEST_FIELDS if records[name].null_count < len(records)}
+    requests = requests_from(records["request_id"], records["time"], **given)
+    # The join is done, and ids may be missing or used twice, so each row gets a key of its own.
+    requests.key = mix(serial.astype(np.uint64) + np.uint64(1))
+    outcomes = None
+    if "outcomes" in records.schema.names:
+        outcomes = records["outcomes"].flatten().to_numpy(zero_copy_only=False).reshape(len(records), -1)
+    return Step(
+        records,
+        serial,
+        catalog_offset,
+        requests,
+        ads.find(keys_of(records["ad_id"])),
+        records["propensity"].to_numpy(zero_copy_only=False),
+        records["click_time"].fill_null(NEVER).to_numpy(),
+        outcomes,
+    )
+
+
+def _growing(done: int) -> int:
+    return max(_SHORTEST, done // _GROWTH)
+
+
+def steps_of(log: Log, length: Callable[[int], int] = _growing) -> Iterator[Step]:
+    ads = KeyIndex(keys_of(log.catalog.ad_ids))
+    done = 0
+    for block in log.blocks():
+        start = 0
+        while start < len(block):
+            records = block.slice(start, length(done))
+            serial = np.arange(done, done + len(records))
+            start, done = start + len(records), done + len(records)
+            if "catalog_offset" not in block.schema.names:
+                yield _step(records, serial, 0, ads)
+                continue
+            offsets = records["catalog_offset"].to_numpy()
+            for offset in np.unique(offsets).tolist():
+                rows = np.flatnonzero(offsets == offset)
+                yield _step(records if len(rows) == len(records) else records.take(rows), serial[rows], offset, ads)

@@ -1,0 +1,126 @@
+"""A log from a deployment's own topics. It joins no group, commits no offset and writes to no topic."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stream_bandit.backtest.history import CatalogHistory
+from stream_bandit.backtest.joining import OFFSET_BITS, impressions_in, joined, rewards_of
+from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_values, no_progress, notes_of
+from stream_bandit.backtest.spool import Spool
+from stream_bandit.engine.ad import Ad, parse_ad
+from stream_bandit.engine.batches import Reason
+from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.errors import InvalidInput
+from stream_bandit.service.reader import Reader, place
+from stream_bandit.service.topics import check_topics
+from stream_bandit.settings import Role, Settings
+from stream_bandit.wire import Codec
+
+_FURTHEST_AHEAD_MS = 86_400_000  # of Kafka's clock. Workers set aside a record that is dated later.
+_UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version", "decided_at", "epoch"]
+
+
+class _Topics:
+    def __init__(self, settings: Settings, period: Period, progress: Progress) -> None:
+        self._settings, self._period, self._progress = settings, period, progress
+        self._partitions = check_topics(settings, "catalog", "decisions", "clicks")
+        self._codec = Codec.from_settings(settings)
+        self.notes: Counter[str] = Counter()
+        self.complete_since: dict[Role, int] = {}  # for a topic whose oldest records are gone
+
+    def _records(self, role: Role, kind: str, now_ms: int | None) -> Iterator[pa.RecordBatch]:
+        with Reader(self._settings, role, self._partitions[role]) as reader:
+            spans, since = reader.spans(), self._period.start - _FURTHEST_AHEAD_MS
+            starts = reader.offsets_at(since) if since > 0 else {}
+            trimmed = {at for at, (oldest, _) in spans.items() if oldest > 0 and starts.get(at, oldest) == oldest}
+            read, total = 0, sum(end - max(oldest, starts.get(at, 0)) for at, (oldest, end) in spans.items())
+            for messages in reader.to_end(starts):
+                records, rows, rejected = self._codec.decode(kind, [message.value() for message in messages], now_ms)
+                self.notes[f"Messages in {role} that could not be read: {{}}."] += len(rejected)
+                partition, offset = np.array(list(map(place, messages)))[rows].T
+                times = records["time"].view(pa.int64())
+                for at in trimmed.intersection(partition.tolist()):
+                    oldest = times[int((partition == at).argmax())].as_py()
+                    self.complete_since[role] = max(oldest, self.complete_since.get(role, oldest))
+                    trimmed.remove(at)
+                records = records.set_column(records.schema.get_field_index("time"), "time", times)
+                yield records.append_column("order", pa.array((partition << OFFSET_BITS) | offset))
+                read += len(messages)
+                self._progress(f"Reading {role}", read, total)
+            self.notes[f"Partitions of {role} that retention has emptied: {{}}."] += len(trimmed)
+
+    def decisions(self) -> Iterator[pa.RecordBatch]:
+        for records in self._records("decisions", "decision", None):
+            drawn = pc.is_in(records["reason"], pa.array([Reason.policy.name, Reason.floor.name]))
+            shown = pc.and_(drawn, records["ad_id"].is_valid())
+            propensity = records["propensity"].to_numpy()
+            if (bad := shown.to_numpy(zero_copy_only=False) & ~((propensity > 0) & (propensity <= 1))).any():
+                partition, offset = divmod(records["order"][int(bad.argmax())].as_py(), 1 << OFFSET_BITS)
+                raise InvalidInput(
+                    f"{self._settings.topic('decisions')}[{partition}] at offset {offset}: "
+                    "the propensity must be above 0 and at most 1."
+                )
+            within = self._period.holds(records["time"].to_numpy())
+            yield records.drop_columns(_UNUSED).append_column("shown", shown).filter(within)
+
+    def clicks(self, now_ms: int) -> Iterator[pa.RecordBatch]:
+        return self._records("clicks", "click", now_ms)
+
+    def catalog(self) -> Iterator[tuple[int, str, Ad | None]]:
+        with Reader(self._settings, "catalog", 1) as reader:
+            self.notes["Changes to the catalog that retention has removed: {}."] += reader.spans()[0][0]
+            for messages in reader.to_end({}):
+                for message in messages:
+                    value, key = message.value(), message.key() or ""
+                    try:
+                        ad = parse_ad({"ad_id": key} if value is None else self._codec.decode_record("ad", value))
+                        yield place(message)[1], ad.ad_id, None if value is None else ad
+                    except InvalidInput:
+                        self.notes["Messages in catalog that could not be read: {}."] += 1
+
+
+@contextmanager
+def open_topics(
+    settings: Settings, period: Period = ALL_TIME, progress: Progress = no_progress, now_ms: int | None = None
+) -> Iterator[Log]:
+    """`now_ms` is the time up to which every click has reached its topic."""
+    topics = _Topics(settings, period, progress)
+    now_ms = time.time_ns() // 10**6 if now_ms is None else now_ms
+    with TemporaryDirectory(prefix="stream-bandit-") as folder:
+        # In this order, so that whatever a decision refers to is read after it.
+        decisions = Spool(Path(folder, "decisions"), topics.decisions())
+        clicks = Spool(Path(folder, "clicks"), topics.clicks(now_ms))
+        catalog = CatalogHistory(topics.catalog())
+        known = Period(topics.complete_since.get("clicks", BEFORE_TIME), now_ms - round(settings.window_s * 1000) + 1)
+        counts: Counter[str] = Counter()
+        shown: Counter[str] = Counter()
+
+        def counted() -> Iterator[pa.RecordBatch]:
+            for block in impressions_in(decisions):
+                times = block["time"].to_numpy()
+                counts.update(all=len(block), young=int((times >= known.end).sum()))
+                shown.update(count_values(block["ad_id"].filter(known.holds(times))))
+                progress("Joining", counts["all"], decisions.rows)
+                yield block
+
+        rewards = Spool(Path(folder, "rewards"), rewards_of(counted(), clicks, settings.window_s))
+
+        def blocks() -> Iterator[pa.RecordBatch]:
+            for block in joined(impressions_in(decisions), rewards):
+                yield block.filter(known.holds(block["time"].to_numpy()))
+
+        topics.notes["Impressions left out, as their click window is still open: {}."] = counts["young"]
+        expired = counts["all"] - counts["young"] - shown.total()
+        topics.notes["Impressions left out, as retention may have removed their clicks: {}."] = expired
+        totals = {"impressions": counts["all"], "clicks": rewards.rows}
+        yield Log(
+            settings.topic("decisions"), blocks, shown.total(), catalog, shown, notes_of(topics.notes), totals=totals
+        )
