@@ -1,0 +1,157 @@
+"""The in-memory broker is only worth testing against if it behaves as Kafka does, so both pass these."""
+
+import threading
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+from confluent_kafka import Producer
+from confluent_kafka.admin import AdminClient
+
+from stream_bandit.service.broker import TopicMissing
+from stream_bandit.service.kafka import KafkaBroker
+from stream_bandit.service.topics import create_topics
+from stream_bandit.settings import Settings
+from tests.simulated.broker import Broker, Clock, Cluster
+
+
+class InMemory:
+    def __init__(self):
+        sizes = {"catalog": 1, "requests": 2, "decisions": 2, "clicks": 2, "dead-letters": 1}
+        self.cluster = Cluster(Clock(), sizes)
+
+    def connect(self):
+        return Broker(self.cluster)
+
+    def commit_transaction(self, values):
+        for value in values:
+            self.cluster.append("requests", 0, value)
+        self.cluster.append_marker("requests", 0)
+
+    def delete_clicks(self):
+        del self.cluster.topics["clicks"]
+
+
+class Real:
+    def __init__(self, brokers, prefix):
+        self.settings = Settings(brokers=brokers, prefix=prefix)
+        create_topics(self.settings, 2)
+
+    def connect(self):
+        return KafkaBroker(self.settings, threading.Event())
+
+    def commit_transaction(self, values):
+        producer = Producer({"bootstrap.servers": self.settings.brokers, "transactional.id": self.settings.prefix})
+        producer.init_transactions()
+        producer.begin_transaction()
+        for value in values:
+            producer.produce(self.settings.topic("requests"), value, partition=0)
+        producer.commit_transaction()
+
+    def delete_clicks(self):
+        admin = AdminClient({"bootstrap.servers": self.settings.brokers})
+        admin.delete_topics([self.settings.topic("clicks")])[self.settings.topic("clicks")].result()
+
+
+@pytest.fixture(params=["in memory", pytest.param("real", marks=pytest.mark.services)])
+def cluster(request, prefix):
+    return InMemory() if request.param == "in memory" else Real(request.getfixturevalue("brokers"), prefix)
+
+
+@pytest.fixture
+def broker(cluster):
+    with closing(cluster.connect()) as connected:
+        yield connected
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+
+
+def read_through(reader, partition, end):
+    found = []
+
+    def read_more():
+        messages = reader.read(2, 0.1)
+        found.extend(
+            (int(messages.offsets[row]), messages.key(row), value) for row, value in enumerate(messages.values)
+        )
+        return messages.reached.get(partition) == end
+
+    until(read_more)
+    return found
+
+
+def test_each_partitions_last_message_is_acknowledged_with_its_offset_and_all_can_be_read_again(broker):
+    acknowledged = {}
+    on_last = {p: lambda offset, p=p: acknowledged.update({p: offset}) for p in (0, 1)}
+    broker.send("decisions", [b"a", b"b", b"c", b"d"], [b"1", b"2", b"3", b"4"], np.array([1, 0, 1, 1]), on_last)
+
+    assert broker.flush(60)
+    assert acknowledged == {0: 0, 1: 2}
+    assert (broker.survey()["decisions"].starts, broker.survey()["decisions"].ends) == ([0, 0], [1, 3])
+    with closing(broker.reader("decisions")) as reader:
+        reader.assign({1: 1})
+        assert read_through(reader, 1, 3) == [(1, b"c", b"3"), (2, b"d", b"4")]
+        reader.assign({1: 0})
+        assert [offset for offset, *_ in read_through(reader, 1, 3)] == [0, 1, 2]
+        reader.unassign([1])
+        reader.assign({0: 0})
+        assert read_through(reader, 0, 1) == [(0, b"b", b"2")]
+
+
+def test_a_reader_gets_past_a_transaction_marker_at_the_end(cluster, broker):
+    cluster.commit_transaction([b"1", b"2"])
+
+    with closing(broker.reader("requests")) as reader:
+        reader.assign({0: 0})
+        assert [value for *_, value in read_through(reader, 0, 3)] == [b"1", b"2"]
+
+
+def test_an_offset_that_does_not_exist_is_reported_and_never_reset(broker):
+    broker.send("requests", [b"a"], [b"1"], np.array([0]), {})
+    assert broker.flush(60)
+
+    def is_reported():
+        messages = reader.read(10, 0.1)
+        assert not messages.values
+        return messages.out_of_range
+
+    with closing(broker.reader("requests")) as reader:
+        reader.assign({0: 50})
+        until(is_reported)
+
+
+def test_a_deleted_topic_is_named(cluster, broker):
+    cluster.delete_clicks()
+
+    with pytest.raises(TopicMissing, match="clicks"):
+        until(lambda: not broker.survey())
+
+
+class Member:
+    def __init__(self, owners):
+        self.owners = owners
+
+    def assigned(self, shards):
+        assert not shards & self.owners.keys()
+        self.owners.update(dict.fromkeys(shards, self))
+
+    def revoked(self, shards):
+        assert all(self.owners.pop(shard) is self for shard in shards)
+
+    def lost(self):
+        self.revoked({shard for shard, owner in self.owners.items() if owner is self})
+
+
+def test_a_shard_is_revoked_before_its_next_owner_gets_it(cluster, broker):
+    owners = {}
+    broker.join(Member(owners))
+    until(lambda: broker.poll(0.05) or len(owners) == 2)
+
+    with closing(cluster.connect()) as second:
+        second.join(Member(owners))
+        until(lambda: broker.poll(0.05) or second.poll(0.05) or len(set(owners.values())) == 2)

@@ -1,0 +1,157 @@
+"""The store on both of its databases. The in-memory schedules rely on SQLite behaving as Postgres does."""
+
+from contextlib import closing
+from uuid import uuid4
+
+import numpy as np
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from stream_bandit import StreamBanditError
+from stream_bandit.columns.hashing import keys_of
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
+from stream_bandit.store import Checkpoint, Fenced, ShardCheckpoint, Store, StoreUnavailable, evidence_log, tables
+
+AD = "shoes'; DROP TABLE bandit_arms; --"
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
+def url(request, tmp_path):
+    return f"sqlite:///{tmp_path}/state.db" if request.param == "sqlite" else request.getfixturevalue("database")
+
+
+@pytest.fixture
+def store(url, prefix):
+    with closing(Store(url, prefix)) as opened:
+        opened.migrate()
+        yield opened
+
+
+@pytest.fixture
+def sql(url):
+    engine = sa.create_engine(url.replace("postgresql://", "postgresql+psycopg://"))
+    with engine.connect() as connection:
+        yield connection
+    engine.dispose()
+
+
+def checkpoint(epochs, shown=10, time=1000, horizon=0, **changes):
+    ledger, key = Ledger(), keys_of([AD])
+    for column, amount in ((TRIES, shown), (CLICKS, 2), (EXPOSURE, 8)):
+        ledger.ads.add(key, column, np.array([float(amount)]))
+    ledger.books.merge(key, np.array([[shown, 2.0, 0.0]]), shared=False)
+    fields = {
+        "token": uuid4().hex,
+        "time": time,
+        "shards": [ShardCheckpoint(shard, epoch, b"position", shown, 0) for shard, epoch in epochs.items()],
+        "state": b"state",
+        "segments": [(shard, time, f"segment {time}".encode()) for shard in epochs],
+        "horizon": horizon,
+        "evidence": ledger.take_changes(),
+        "ad_ids": {int(key[0]): AD},
+        "counts": {"requests": shown},
+        "catalog": {},
+        "catalog_position": None,
+    }
+    return Checkpoint(**fields | changes)
+
+
+def tries(news):
+    return evidence_log.total(news).ads.sums[:, TRIES].sum()
+
+
+def test_a_new_owner_gets_the_last_checkpoint_and_a_higher_epoch(store):
+    store.claim([0], "first")
+    store.save(checkpoint({0: 1}), 0)
+
+    claim = store.claim([0], "second")
+
+    [shard] = claim.shards
+    assert (shard.epoch, shard.position, claim.states[shard.checkpoint]) == (2, b"position", b"state")
+    assert list(store.segments([0])) == [b"segment 1000"]
+
+
+def test_one_lost_shard_refuses_the_whole_checkpoint(store):
+    store.claim([0, 1], "first")
+    store.claim([1], "second")
+
+    with pytest.raises(Fenced):
+        store.save(checkpoint({0: 1, 1: 1}), 0)
+    with pytest.raises(Fenced):
+        store.claim([0, 1], "first", held=[0, 1])
+
+    assert store.status()["totals"]["requests"] == 0
+    assert list(store.segments([0, 1])) == store.news(None).parts == []
+
+
+def test_saving_a_checkpoint_again_changes_nothing(store):
+    store.claim([0], "owner")
+    once = checkpoint({0: 1})
+
+    store.save(once, 0)
+    store.save(once, 0)
+
+    assert store.status()["totals"]["requests"] == tries(store.news(None)) == 10
+    assert len(list(store.segments([0]))) == 1
+
+
+def test_a_writer_hears_of_others_evidence_but_not_its_own(store):
+    store.claim([0, 1], "owner")
+    store.save(checkpoint({1: 1}, shown=7), 0)
+
+    news = store.save(checkpoint({0: 1}), 0)
+
+    assert (tries(news), news.seq, news.complete) == (7, 2, False)
+
+
+def test_tables_stop_growing_and_lose_no_evidence(store, sql, prefix, monkeypatch):
+    monkeypatch.setattr(evidence_log, "CHANGES_PER_BASE", 4)
+    store.claim([0], "owner")
+
+    sizes = []
+    for seq in range(40):
+        store.save(checkpoint({0: 1}, time=seq, horizon=seq - 5), seq)
+        counts = [sa.select(sa.func.count()).where(t.c.deployment == prefix) for t in tables.metadata.sorted_tables]
+        sizes.append(sum(sql.scalar(count) for count in counts))
+        sql.rollback()
+
+    assert sizes[19] == sizes[39]
+    assert tries(store.news(None)) == tries(store.news(3)) == 400
+
+
+def test_posteriors_are_plain_rows(store, sql, prefix):
+    store.claim([0], "owner")
+    store.save(checkpoint({0: 1}), 0)
+
+    query = sa.text("SELECT ad_id, impressions, clicks, alpha, beta FROM bandit_posteriors WHERE deployment = :name")
+    assert sql.execute(query, {"name": prefix}).all() == [(AD, 10, 2, 3, 7)]
+
+
+def test_two_deployments_share_a_database_without_mixing(store, url, prefix):
+    store.claim([0], "owner")
+    store.save(checkpoint({0: 1}, catalog={AD: {"ad_id": AD}}, catalog_position=("topic", 1)), 0)
+
+    with closing(Store(url, prefix + "other.")) as other:
+        assert other.claim([0], "owner").shards[0].epoch == 1
+        assert (other.status()["ads"], other.catalog(), other.news(None).parts) == ([], ({}, 0), [])
+    assert store.catalog() == ({AD: {"ad_id": AD}}, 1)
+
+
+def test_migrations_build_the_tables_that_the_code_describes(store, sql):
+    context = MigrationContext.configure(sql, opts={"version_table": tables.VERSION_TABLE})
+
+    assert compare_metadata(context, tables.metadata) == []
+
+
+def test_an_unreachable_database_is_named_without_its_password():
+    with pytest.raises(StoreUnavailable, match=r"127\.0\.0\.1:1/ads") as raised:
+        Store("postgresql://bandit:hunter2@127.0.0.1:1/ads?password=hunter2", "ads.").check()
+
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_database_without_tables_says_to_run_init(tmp_path):
+    with pytest.raises(StreamBanditError, match="stream-bandit init"):
+        Store(f"sqlite:///{tmp_path}/empty.db", "ads.").check()
