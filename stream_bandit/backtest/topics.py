@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,9 +29,9 @@ _UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version",
 
 
 class _Topics:
-    def __init__(self, settings: Settings, period: Period, progress: Progress) -> None:
+    def __init__(self, settings: Settings, partitions: Mapping[Role, int], period: Period, progress: Progress) -> None:
         self._settings, self._period, self._progress = settings, period, progress
-        self._partitions = check_topics(settings, "catalog", "decisions", "clicks")
+        self._partitions = partitions
         self._codec = Codec.from_settings(settings)
         self.notes: Counter[str] = Counter()
         self.complete_since: dict[Role, int] = {}  # for a topic whose oldest records are gone
@@ -89,10 +89,14 @@ class _Topics:
 
 @contextmanager
 def open_topics(
-    settings: Settings, period: Period = ALL_TIME, progress: Progress = no_progress, now_ms: int | None = None
+    settings: Settings,
+    period: Period = ALL_TIME,
+    progress: Progress = no_progress,
+    now_ms: int | None = None,
+    partitions: Mapping[Role, int] | None = None,
 ) -> Iterator[Log]:
-    """`now_ms` is the time up to which every click has reached its topic."""
-    topics = _Topics(settings, period, progress)
+    """`now_ms` is the time up to which every click has reached its topic. With `partitions`, topics go unchecked."""
+    topics = _Topics(settings, partitions or check_topics(settings, "catalog", "decisions", "clicks"), period, progress)
     now_ms = time.time_ns() // 10**6 if now_ms is None else now_ms
     with TemporaryDirectory(prefix="stream-bandit-") as folder:
         # In this order, so that whatever a decision refers to is read after it.

@@ -65,7 +65,7 @@ def _progress_bar() -> Iterator["Progress"]:
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)
 
 
-def _check_outputs(file: Path | None, *outputs: Path | None) -> None:
+def check_outputs(file: Path | None, *outputs: Path | None) -> None:
     taken = {file.resolve()} if file else set()
     for path in filter(None, outputs):
         if path.is_dir() or not path.parent.is_dir():
@@ -75,7 +75,7 @@ def _check_outputs(file: Path | None, *outputs: Path | None) -> None:
         taken.add(path.resolve())
 
 
-def save(path: Path, write: Callable[[Path], object]) -> None:
+def _save(path: Path, write: Callable[[Path], object]) -> None:
     """A file of that name is replaced only by a whole new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -85,6 +85,12 @@ def save(path: Path, write: Callable[[Path], object]) -> None:
         raise InvalidInput(f"Cannot write {path}: {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save_report(path: Path, result: "Result") -> None:
+    from stream_bandit.backtest import html_report
+
+    _save(path, lambda partial: partial.write_text(html_report(result), "utf-8", "backslashreplace"))
 
 
 def _print(result: "Result") -> None:
@@ -131,7 +137,7 @@ def backtest(
     layout, period = _layout(column, context_columns, numbers, "uniform" if uniform else "logged"), _period(start, end)
     if not file and (column or context_columns or numbers or uniform):
         raise InvalidInput("--column, --context, --numbers and --uniform describe a file, and none was given.")
-    _check_outputs(file, report, export)
+    check_outputs(file, report, export)
     with (
         _progress_bar() as progress,
         backtests.open_file(file, settings.window_s, layout, period, progress)
@@ -139,14 +145,14 @@ def backtest(
         else backtests.open_topics(settings, period, progress) as log,
     ):
         if export:
-            save(export, lambda path: backtests.export(log, path, progress))
+            _save(export, lambda path: backtests.export(log, path, progress))
         result = backtests.evaluate(log, policies, settings, progress)
     if as_json:
         print_json(result.as_json())
     else:
         _print(result)
     if report:
-        save(report, lambda path: path.write_text(backtests.html_report(result), "utf-8", "backslashreplace"))
+        save_report(report, result)
 
 
 @with_settings("database", "policy", "window_s")

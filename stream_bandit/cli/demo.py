@@ -1,9 +1,14 @@
 """`stream-bandit demo`."""
 
+import tempfile
 import time
 from contextlib import closing
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
+
+from stream_bandit.cli.backtest import check_outputs, save_report
 from stream_bandit.cli.options import with_settings
 from stream_bandit.cli.simulate import progress
 from stream_bandit.cli.status import interval
@@ -26,16 +31,23 @@ _CLICK_DELAY_S, _WINDOW_S = 0.3, 5
 _SENDING_ENDS_S, _LEAST_REQUESTS = 20, 8_000
 _PATIENCE_S = 120
 _LAST_CLICKS_S = 0.5
+_BACKTESTED = ("random", "thompson")
 
 
 @with_settings("policy", "floor", "seed")
-def demo(settings: Settings) -> None:
+def demo(
+    settings: Settings,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to write the report.  [default: a temporary file]")
+    ] = None,
+) -> None:
     """Watch the real worker learn, with no Kafka or Postgres to set up.
 
     It runs on an embedded broker and SQLite, and touches none of your own topics or tables.
 
     Example: stream-bandit demo --policy ucb1
     """
+    check_outputs(None, report)
     start, stop, progress_due = time.monotonic(), stop_on_signal(), every(2)
     logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "warning", settings.log_format)
     say(f"{len(SAMPLE_RATES)} ads, whose click rates the {settings.policy} policy does not know. Clicks arrive late.")
@@ -63,6 +75,18 @@ def demo(settings: Settings) -> None:
             stop.wait(_LAST_CLICKS_S)
         with closing(Store(embedded.database, embedded.prefix)) as store:
             _report(store.status()["ads"])
+        if not stop.is_set():
+            _backtest(embedded, report or Path(tempfile.mkdtemp(prefix="stream-bandit-"), "demo.html"))
+
+
+def _backtest(embedded: Settings, report: Path) -> None:
+    from stream_bandit.backtest import evaluate, open_topics
+
+    # Every click has been sent, so there is no need to wait for the last windows to close.
+    all_closed = time.time_ns() // 10**6 + 1000 * _WINDOW_S
+    with open_topics(embedded, now_ms=all_closed, partitions=dict.fromkeys(embedded.roles(), PARTITIONS)) as log:
+        save_report(report, evaluate(log, _BACKTESTED, embedded))
+    say(f"A backtest of {' and '.join(_BACKTESTED)} on this traffic, with charts: {report}")
 
 
 def _report(ads: list[dict[str, Any]]) -> None:
