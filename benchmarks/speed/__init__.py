@@ -1,0 +1,1 @@
+"""Speed and memory, beside hand-built stacks. docs/performance.md has the method and the current figures."""

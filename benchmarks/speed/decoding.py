@@ -1,0 +1,39 @@
+"""The codec alone, on batches of standard requests, beside fastavro."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.speed import report, traffic
+from benchmarks.speed.backlog import damaged
+from benchmarks.speed.calls import per_cpu_second
+from benchmarks.speed.peers.job import read
+from stream_bandit.wire import Codec, framing
+from stream_bandit.wire.schemas import own_schema
+
+_BATCH = 10_000
+
+
+def codec(_services, options):
+    rng, ours = np.random.default_rng(1), own_schema("request").schema
+    good = Codec().encode("request", traffic.requests(traffic.Shape(), rng, np.full(_BATCH, 1_750_000_000_000)))
+    batches, paths = {"our schema": good}, []
+    with tempfile.TemporaryDirectory() as folder:
+        for extra in ("string", "bytes"):
+            schema = {"type": "record", "name": "AdCall", "fields": [*ours["fields"], {"name": "x", "type": extra}]}
+            paths.append(Path(folder, extra))
+            paths[-1].write_text(json.dumps(schema))
+            header = framing.single_object_header(schema)
+            batches[f"a producer's, with a `{extra}` field"] = [header + m[len(header) :] + b"\x02x" for m in good]
+        decoder = Codec(writer_schemas=paths)
+    for share in (0.01, 1):
+        batches[f"{share:.0%} bad messages"] = [damaged(m, rng) if rng.random() < share else m for m in good]
+    steps = {name: lambda batch=batch: decoder.decode("request", batch) for name, batch in batches.items()}
+    steps["fastavro, our schema"] = lambda: [read("request", message) for message in good]
+
+    report.table("Decoding", "Messages", "µs of CPU each")
+    for name, step in steps.items():
+        step()
+        report.row(name, report.spread([1e6 / _BATCH / per_cpu_second(step) for _ in range(options.rounds)]))
