@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from stream_bandit.service.logs import log
-from stream_bandit.service.vitals import CLICK_OUTCOMES, REASONS, Vitals
+from stream_bandit.service.vitals import REASONS, SHOWN, Vitals
 from stream_bandit.settings import Settings
 
 # For each alarm, the likely cause and the fix.
 ADVICE = {
     "clicks_stopped": (
-        "Ads are being shown, but the clicks they should earn are not arriving. Learning is paused.",
+        "Ads are being shown, but the clicks they should earn are not arriving, or match nothing. Learning is paused.",
         "Check that the click tracker is up and writes to the clicks topic. Learning resumes with the clicks.",
     ),
     "clicks_unmatched": (
@@ -26,8 +26,8 @@ ADVICE = {
         "Add workers, up to the number of request partitions. Check the librdkafka events, and the clocks.",
     ),
     "checkpoints_failing": (
-        "The database is not taking checkpoints. Ads are still served, but a restart has more to replay.",
-        "Check that the database is up and has room. The worker retries by itself.",
+        "The database is not taking checkpoints, or Kafka the decisions before them. A restart has more to replay.",
+        "Look for database_unavailable or kafka_unavailable in this log. The worker retries by itself.",
     ),
     "dead_letters_rising": (
         "Many messages cannot be used. A producer has probably changed its format.",
@@ -38,7 +38,7 @@ ADVICE = {
         "Check `stream-bandit ads list`, the budgets in `stream-bandit status`, and the requests' candidates.",
     ),
 }
-_SHOWN = ("policy", "floor")
+_UNMATCHED = ("orphan", "all_mismatched")  # of the whole deployment, and known only to the owner of shard 0
 _CLICKS_TO_CLEAR = 10
 
 
@@ -59,7 +59,7 @@ class _Share:
 
     def judge(self, now: Vitals) -> tuple[bool | None, dict[str, Any]]:
         start = self.start or Vitals(0)
-        bad, among, shown = (now.total(*names) - start.total(*names) for names in (self.bad, self.among, _SHOWN))
+        bad, among, shown = (now.total(*names) - start.total(*names) for names in (self.bad, self.among, SHOWN))
         if among < self.least or shown < self.turnover * start.open_impressions:
             return None, {}
         self.start, share = now, bad / among
@@ -79,11 +79,11 @@ class Alarms:
         self._last = Vitals(0)
         self._credited_when_paused = 0
         self._shares = {
-            "clicks_unmatched": _Share(("orphan", "mismatched"), CLICK_OUTCOMES, 0.5, 0.2, 30, turnover=0.1),
+            "clicks_unmatched": _Share(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
             "clicks_late": _Share(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
             "falling_behind": _Share(("slow",), REASONS, 0.25, 0.01, 20),
             "dead_letters_rising": _Share(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
-            "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *_SHOWN), 0.9, 0.5, 20),
+            "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *SHOWN), 0.9, 0.5, 20),
         }
 
     def review(self, now: Vitals) -> None:
@@ -96,6 +96,12 @@ class Alarms:
             self._credited_when_paused = now.counts["credited"]
         resumed = now.counts["credited"] >= self._credited_when_paused + _CLICKS_TO_CLEAR
         verdicts["clicks_stopped"] = _verdict(now.learning_paused, resumed), {}
+
+        # What a worker can no longer see is for the new owner of its shards to judge.
+        if not now.has_shard_0:
+            verdicts["clicks_unmatched"] = False, {}
+        if not now.shards:
+            verdicts = {name: (False, {}) for name in verdicts}
         age_s = now.checkpoint_age_s
         verdicts["checkpoints_failing"] = age_s > self._overdue_s, {"checkpoint_age_s": round(age_s, 1)}
 

@@ -85,7 +85,7 @@ class Broker(Protocol):
     def reader(self, role: Role) -> Reader: ...
 
     def survey(self) -> dict[Role, Extent]:
-        """Every topic that the worker reads. Safe to call from another thread."""
+        """Every topic in use but the dead letters. Safe to call from another thread."""
 
     def join(self, member: Member) -> None:
         """Join the group that shares out the request partitions, leaving it first if need be."""

@@ -27,7 +27,6 @@ from stream_bandit.service.clients import admin_config, consumer_config, produce
 from stream_bandit.service.kafka_reader import KafkaReader
 from stream_bandit.settings import Role, Settings
 
-_SURVEYED: tuple[Role, ...] = ("catalog", "requests", "decisions", "clicks")
 _TIMEOUT_S = 5.0
 _PATIENCE_AFTER_STOP_S = 10.0
 
@@ -48,7 +47,7 @@ class KafkaBroker:
         return KafkaReader(self._consumer_config, self._settings.topic(role))
 
     def survey(self) -> dict[Role, Extent]:
-        topics = {role: self._settings.topic(role) for role in _SURVEYED}
+        topics = {role: self._settings.topic(role) for role in self._settings.roles() if role != "dead-letters"}
         self._admin.poll(0)
         futures: Any = self._admin.describe_topics(TopicCollection(list(topics.values())), request_timeout=_TIMEOUT_S)
         described = {topic: self._result(topic, future) for topic, future in futures.items()}

@@ -1,40 +1,78 @@
-"""What the worker says about itself: a periodic summary, and each outage once. Nothing per request."""
+"""What the worker says about itself: a periodic summary, alarms, outages, metrics and health. Nothing per request."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import structlog
+from prometheus_client.core import Metric
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import Choices, Reason
+from stream_bandit.engine.batches import Choices
+from stream_bandit.service.alarms import Alarms
 from stream_bandit.service.broker import Clock
+from stream_bandit.service.click_watch import ClickWatch
+from stream_bandit.service.logs import log
+from stream_bandit.service.metrics import metrics_of
+from stream_bandit.service.orphans import OrphanCounter
+from stream_bandit.service.summary import Leaders, summary_of
+from stream_bandit.service.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, SHOWN, Vitals
 from stream_bandit.settings import Settings
+from stream_bandit.store import Store
 
 if TYPE_CHECKING:
     from stream_bandit.service.tenure import Tenure
 
-log = structlog.get_logger()
+_READING_MS = 1000
+_STALLED_MS = 10_000
+_DEAD_MS = 300_000  # A long recovery holds the loop up, and a restart would only begin it again.
+_SLOW_S = 5  # without a deadline; else half of that
+_OUTCOMES = {"credited": "clicks", **{name: f"{name}_clicks" for name in ("duplicate", "late", "mismatched")}}
+
+
+class _Watch:
+    """What is followed for as long as one tenure lasts."""
+
+    def __init__(self, tenure: "Tenure") -> None:
+        self.tenure = tenure
+        self.clicks, self.leaders = ClickWatch(tenure.bandit), Leaders(tenure.bandit)
+        self.counts: Counter[str] = Counter()
 
 
 class Monitor:
-    def __init__(self, settings: Settings, clock: Clock) -> None:
-        self._settings, self._clock = settings, clock
-        self._summarised_at = self._checkpointed_at = clock.elapsed_ms()
-        self._reasons = np.zeros(len(Reason), np.int64)
-        self._slowest_ms = 0
-        self._dead_letters: Counter[str] = Counter()
-        self._failing: set[str] = set()
+    """`collect` and the two probes are called from another thread, and read only what is replaced whole."""
+
+    def __init__(self, settings: Settings, clock: Clock, store: Store, executor: Executor) -> None:
+        self._settings, self._clock, self._store, self._executor = settings, clock, store, executor
+        self._stepped_at = self._checkpointed_at = clock.elapsed_ms()
+        self._slow_ms = 1000 * (settings.deadline_s / 2 or _SLOW_S)
+        self._counts: Counter[str] = Counter()
+        self._latencies = np.zeros(len(LATENCY_BOUNDS_MS), np.int64)
+        self._vitals = self._summarised = Vitals(self._stepped_at)
+        self._alarms = Alarms(settings)
+        self._watch: _Watch | None = None
+        self._orphans: OrphanCounter | None = None
+        self._logged: set[str] = set()
+        self._failing: frozenset[str] = frozenset()
+        self._has_its_shards = False
 
     def answered(self, choices: Choices, latency_ms: Array) -> None:
-        self._reasons += np.bincount(choices.reason, minlength=len(Reason))
-        self._slowest_ms = int(latency_ms.max(initial=self._slowest_ms))
+        self._counts.update(dict(zip(REASONS, np.bincount(choices.reason).tolist(), strict=False)))
+        self._latencies += np.bincount(np.searchsorted(LATENCY_BOUNDS_MS, latency_ms), minlength=len(self._latencies))
+        self._counts["latency_ms"] += int(np.maximum(latency_ms, 0).sum())
+        self._counts["slow"] += int(np.count_nonzero(latency_ms > self._slow_ms))
 
     def dead_letter(self, headers: dict[str, str]) -> None:
         """Only a topic's first in each period is logged."""
-        if not self._dead_letters[headers["topic"]]:
+        self._counts["dead_letters"] += 1
+        if self._is_first(headers["topic"]):
             log.warning("dead_letter", **headers)
-        self._dead_letters[headers["topic"]] += 1
+
+    def cannot_reply(self, requests: int, partitions: int) -> None:
+        if self._is_first("no reply"):
+            cause = f"The replies topic has {partitions} partitions." if partitions else "--replies is off."
+            log.warning("reply_not_sent", requests=requests, cause=cause)
 
     def checkpointed(self) -> None:
         self._checkpointed_at = self._clock.elapsed_ms()
@@ -42,31 +80,91 @@ class Monitor:
 
     def failing(self, part: str, cause: Exception | str) -> None:
         """`part` is "kafka", "database", "registry" or "partitions". The worker keeps trying."""
+        self._counts["checkpoint_failures"] += part == "database"
         if part not in self._failing:
-            self._failing.add(part)
+            self._failing |= {part}
             log.error(f"{part}_unavailable", cause=str(cause))
 
     def working(self, part: str) -> None:
         if part in self._failing:
-            self._failing.remove(part)
+            self._failing -= {part}
             log.info(f"{part}_recovered")
 
-    def step(self, tenure: "Tenure | None") -> None:
-        if self._clock.elapsed_ms() - self._summarised_at >= self._settings.summary_s * 1000:
+    def step(self, tenure: "Tenure | None", has_its_shards: bool) -> None:
+        self._stepped_at, self._has_its_shards = self._clock.elapsed_ms(), has_its_shards
+        if self._stepped_at - self._summarised.at_ms >= self._settings.summary_s * 1000:
             self.summarise(tenure)
+        elif self._stepped_at - self._vitals.at_ms >= _READING_MS:
+            self._read(tenure)
 
     def summarise(self, tenure: "Tenure | None") -> None:
-        now = self._clock.elapsed_ms()
+        self._read(tenure)
+        self._alarms.review(self._vitals)
         log.info(
             "summary",
             shards=sorted(tenure.epochs) if tenure else [],
-            requests_per_s=round(int(self._reasons.sum()) * 1000 / max(1, now - self._summarised_at), 1),
-            **{reason.name: int(self._reasons[reason]) for reason in Reason},
-            slowest_ms=self._slowest_ms,
-            dead_letters=self._dead_letters.total(),
-            open_impressions=len(tenure.bandit.join.impressions) if tenure else 0,
-            checkpoint_age_s=(now - self._checkpointed_at) / 1000,
+            **summary_of(self._summarised, self._vitals),
+            leading_ads=self._watch.leaders.take() if self._watch else [],
+            alarms=sorted(self._alarms.raised),
         )
-        self._summarised_at, self._slowest_ms = now, 0
-        self._reasons[:] = 0
-        self._dead_letters.clear()
+        self._summarised = self._vitals
+        self._logged.clear()
+        if self._orphans is not None:
+            self._orphans.ask()
+
+    def collect(self) -> Iterable[Metric]:
+        return metrics_of(self._vitals, self._alarms.raised)
+
+    def why_not_alive(self) -> str | None:
+        return self._stalled(_DEAD_MS)
+
+    def why_not_ready(self) -> str | None:
+        if failing := sorted(self._failing - {"database"}):  # Ads are served without the database.
+            return f"unavailable: {', '.join(failing)}"
+        return self._stalled(_STALLED_MS) if self._has_its_shards else "joining the group, or recovering shards"
+
+    def _is_first(self, subject: str) -> bool:
+        """Whether this is the subject's first mention in the period."""
+        is_first = subject not in self._logged
+        self._logged.add(subject)
+        return is_first
+
+    def _stalled(self, most_ms: int) -> str | None:
+        still_ms = self._clock.elapsed_ms() - self._stepped_at
+        return f"the loop has not turned for {still_ms // 1000} s" if still_ms > most_ms else None
+
+    def _read(self, tenure: "Tenure | None") -> None:
+        now = self._clock.elapsed_ms()
+        if tenure is None or self._watch is None or self._watch.tenure is not tenure:
+            self._watch = _Watch(tenure) if tenure else None
+            if "database" not in self._failing:
+                self._checkpointed_at = now  # There was nothing to store until now.
+        self._count_orphans(tenure, now)
+        state = {} if self._watch is None else self._follow(self._watch)
+        age_s = (now - self._checkpointed_at) / 1000
+        self._vitals = Vitals(now, self._counts.copy(), self._latencies.copy(), checkpoint_age_s=age_s, **state)
+
+    def _count_orphans(self, tenure: "Tenure | None", now: int) -> None:
+        if tenure is None or 0 not in tenure.epochs:
+            self._orphans = None
+        elif self._orphans is None:
+            self._orphans = OrphanCounter(self._store, self._executor, self._settings.checkpoint_s)
+            self._orphans.ask()
+        else:
+            self._counts.update(self._orphans.news(now))
+
+    def _follow(self, watch: _Watch) -> dict[str, Any]:
+        tenure, bandit, join = watch.tenure, watch.tenure.bandit, watch.tenure.bandit.join
+        new, watch.counts = bandit.counts - watch.counts, bandit.counts.copy()
+        self._counts.update({outcome: new[name] for outcome, name in _OUTCOMES.items()})
+        watch.clicks.step(sum(self._counts[name] for name in SHOWN) - self._vitals.total(*SHOWN), new["clicks"])
+        delays_s = join.delays.quantiles(np.array(DELAY_QUANTILES), join.clicks_through) / 1000
+        return {
+            "lag": {role: sum(feed.lag(tenure.extents[role].ends).values()) for role, feed in tenure.feeds.items()},
+            "shards": len(tenure.epochs),
+            "has_shard_0": 0 in tenure.epochs,
+            "active_ads": int(np.count_nonzero(bandit.catalog.active)),
+            "open_impressions": len(join.impressions),
+            "click_delays_s": dict(zip(DELAY_QUANTILES, delays_s.tolist(), strict=True)),
+            "learning_paused": watch.clicks.is_paused,
+        }

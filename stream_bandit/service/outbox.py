@@ -1,7 +1,7 @@
 """Sends decisions and dead letters, and knows when the log holds exactly what was sent."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import numpy as np
@@ -22,6 +22,7 @@ class Outbox:
         self.fault: str | None = None  # why the log differs from what this worker believes
         self._tickets = count()
         self._unacknowledged: dict[int, None] = {}  # in order
+        self.followers: deque[tuple[int, Callable[[], None]]] = deque()
 
     def send_decisions(self, keys: Sequence[bytes], values: Sequence[bytes], shards: Array) -> None:
         on_last = {}
@@ -48,6 +49,18 @@ class Outbox:
     def has_delivered(self, ticket: int) -> bool:
         return self.fault is None and next(iter(self._unacknowledged), ticket) >= ticket
 
+    def after_delivery(self, action: Callable[[], None]) -> None:
+        """Run this once everything sent so far is in the log as expected, or never."""
+        if self.fault is None:
+            self.followers.append((self.ticket(), action))
+            self._run_followers()
+
+    def _run_followers(self) -> None:
+        if self.fault is not None:
+            self.followers.clear()
+        while self.followers and self.has_delivered(self.followers[0][0]):
+            self.followers.popleft()[1]()
+
     def _expect(self, topic: str, expected: int | None) -> Acknowledge:
         ticket = self.ticket()
         self._unacknowledged[ticket] = None
@@ -58,5 +71,6 @@ class Outbox:
                 self.fault = f"Kafka refused a message for {topic}"
             elif expected not in (None, offset):
                 self.fault = f"{topic} holds records that this worker did not write, or lacks some that it did"
+            self._run_followers()
 
         return acknowledge

@@ -2,11 +2,12 @@
 
 import gc
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import structlog
 
 from stream_bandit import Engine
+from stream_bandit.service.endpoints import Endpoints
 from stream_bandit.service.kafka import KafkaBroker
 from stream_bandit.service.topics import check_topics
 from stream_bandit.service.worker import Worker
@@ -19,11 +20,13 @@ log = structlog.get_logger()
 def serve(settings: Settings, stop: threading.Event) -> None:
     """Serve until `stop` is set, then checkpoint and leave the group."""
     settings.require("brokers", "database")
-    with closing(Store(settings.database, settings.prefix)) as store:
+    with closing(Store(settings.database, settings.prefix)) as store, ExitStack() as stack:
         store.check()
         check_topics(settings)
-        warm_up(settings)
         worker = Worker(settings, KafkaBroker(settings, stop), store)
+        if settings.metrics_port:
+            stack.enter_context(closing(Endpoints(settings.metrics_host, settings.metrics_port, worker.monitor)))
+        warm_up(settings)
         log.info("started", worker=worker.name, policy=settings.policy, window_s=settings.window_s)
         # Start-up objects live for ever, and scanning them again would stall a batch for tens of milliseconds.
         gc.freeze()

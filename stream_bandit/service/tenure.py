@@ -25,11 +25,13 @@ from stream_bandit.service.journal import CheckpointJournal
 from stream_bandit.service.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import Position
+from stream_bandit.service.replies import Replies
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import News
 
 _REASONS = pa.array(REASON_NAMES, pa.string())
+_ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Tenure:
         bandit.advance(BEFORE_TIME)
         self.journal = bandit.join.journal = CheckpointJournal()
         self.outbox = Outbox(settings, broker, bandit.counts, around.monitor)
+        self.replies = Replies(broker, codec, self.outbox, around.monitor)
         self.answered = Answered()
         self.epochs: dict[int, int] = {}
         self.positions: dict[int, Position] = {}
@@ -79,6 +82,8 @@ class Tenure:
         paused = crowded and not self.watermark.requests_are_current(now)
         drained = not paused and self.clicks.pump() < size
         self.watermark.advance(now, drained)
+        if self.outbox.followers:
+            wait_s = min(wait_s, _ACKNOWLEDGEMENT_S)
         self.requests.pump(wait_s if drained else 0)
 
     def follow(self, extents: dict[Role, Extent], asked_at: int) -> str | None:
@@ -148,6 +153,7 @@ class Tenure:
             )
             keys = records["request_id"].cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
             self.outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
+            self.replies.follow(decisions, len(self.extents["replies"].ends) if "replies" in self.extents else 0)
             around.monitor.answered(choices, around.clock.now_ms() - produced_at[produced_at >= 0])
             latest = {shard: int(requests.time[row]) for shard, row in last_rows(requests.shard).items()}
             if not requests.stale.all():

@@ -9,6 +9,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import Reason
 
 REASONS = tuple(reason.name for reason in Reason)
+SHOWN = (Reason.policy.name, Reason.floor.name)
 CLICK_OUTCOMES = ("credited", "duplicate", "late", "mismatched", "orphan")
 DELAY_QUANTILES = (0.5, 0.9, 0.99)
 LATENCY_BOUNDS_MS = np.array([1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 6e4, np.inf])
@@ -23,6 +24,7 @@ class Vitals:
     latencies: Array = field(default_factory=lambda: np.zeros(len(LATENCY_BOUNDS_MS), np.int64))
     lag: dict[str, int] = field(default_factory=dict)
     shards: int = 0
+    has_shard_0: bool = False
     active_ads: int = 0
     open_impressions: int = 0
     checkpoint_age_s: float = 0

@@ -41,7 +41,7 @@ class Worker:
         self._settings, self._broker, self._store = settings, broker, store
         self._clock = clock or SystemClock()
         self._executor = executor or ThreadPoolExecutor(4, "stream-bandit")
-        self.monitor = Monitor(settings, self._clock)
+        self.monitor = Monitor(settings, self._clock, store, self._executor)
         self._around = Surroundings(settings, broker, wire.Codec.from_settings(settings), self._clock, self.monitor)
         self._surveyor = Surveyor(self._around, self._executor)
         self.tenure: Tenure | None = None
@@ -52,6 +52,7 @@ class Worker:
         self._load_is_wanted = False
         self._next_load_at = 0
         self._must_join = True
+        self._is_member = False
 
     def run(self, stop: threading.Event) -> None:
         try:
@@ -71,7 +72,8 @@ class Worker:
     def step(self) -> None:
         try:
             if self._must_join:
-                self._around.codec.prepare("decision")
+                for kind in ("decision", "reply") if self._settings.replies else ("decision",):
+                    self._around.codec.prepare(kind)
                 self._must_join = False
                 self._broker.join(self)
             self._broker.poll(0 if self.tenure else _WAIT_S)
@@ -85,7 +87,8 @@ class Worker:
         except wire.RegistryUnavailable as error:
             self.monitor.failing("registry", error)
             self._broker.poll(_WAIT_S)
-        self.monitor.step(self.tenure)
+        held = self.tenure.epochs.keys() if self.tenure else set()
+        self.monitor.step(self.tenure, has_its_shards=self._is_member and self._assigned <= held)
 
     def close(self) -> None:
         self._end_tenure()
@@ -94,6 +97,7 @@ class Worker:
 
     def assigned(self, shards: set[int]) -> None:
         self._assigned |= shards
+        self._is_member = True
 
     def revoked(self, shards: set[int]) -> None:
         self._assigned -= shards
@@ -112,12 +116,14 @@ class Worker:
     def lost(self) -> None:
         log.warning("shards_lost", shards=sorted(self._assigned), cause="The group no longer counts this worker in.")
         self._assigned.clear()
+        self._is_member = False
         self._load_is_wanted = False
         self._end_tenure()
 
     def _give_up(self, error: Fenced) -> None:
         log.warning("shards_lost", shards=sorted(self._assigned), cause=str(error))
         self._assigned.clear()
+        self._is_member = False
         self._load_is_wanted, self._must_join = False, True
         self._end_tenure()
 

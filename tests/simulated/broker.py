@@ -133,7 +133,7 @@ class Broker:
         return {
             role: Extent(topic.id, list(topic.starts), [len(log) for log in topic.logs])
             for role, topic in self.cluster.topics.items()
-            if role not in ("dead-letters", "replies")
+            if role != "dead-letters"
         }
 
     def join(self, member):

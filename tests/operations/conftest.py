@@ -1,0 +1,3 @@
+from tests.simulated.conftest import logs
+
+__all__ = ["logs"]

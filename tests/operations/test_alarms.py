@@ -1,0 +1,127 @@
+"""Each alarm, raised by its real condition and cleared by its end."""
+
+import pytest
+
+from tests.operations.site import Site, alarms, events
+
+
+def test_an_hour_of_healthy_traffic_raises_nothing(logs):
+    site = Site(window_s=120, checkpoint_s=10, rates={"a": 0.02, "b": 0.15, "c": 0.05})
+    site.mean_delay_s = 40  # so one click in twenty is late
+
+    for seconds, per_s in [(300, 3), (200, 40), (600, 0), (900, 0.2), (200, 20), (5, 200), (495, 0), (900, 2)]:
+        site.play(seconds, per_s)
+        site.click("from a crawler")
+        site.send_unusable("requests", b"junk")
+
+    assert len(events(logs, "summary")) >= 360
+    assert site.store.status()["totals"]["late_clicks"] > 50
+    assert alarms(logs) == []
+    assert events(logs, "learning_paused") == []
+
+
+def test_clicks_of_a_worker_that_died_are_not_taken_for_orphans(logs):
+    site = Site(workers=2)
+    site.play(40)
+    dying = site.processes.pop()
+    site.play(4, per_s=20)
+    site.cluster.expel(dying.broker)
+    site.play(50)
+
+    assert sum(summary["clicks"]["orphan"] for summary in events(logs, "summary")) == 0
+    assert alarms(logs) == []
+
+
+def test_clicks_stopped(logs):
+    site = Site()
+    site.play(30)
+    site.track = lambda *_, **__: None
+    site.play(100)
+    assert alarms(logs) == ["+clicks_stopped"]
+    assert {"cause", "fix"} <= events(logs, "alarm_raised")[0].keys()
+
+    site.track = site.click
+    site.play(30)
+    assert alarms(logs) == ["+clicks_stopped", "-clicks_stopped"]
+
+
+def test_a_click_topic_that_is_read_late_is_not_silence(logs):
+    site = Site()
+    site.play(30)
+    site.processes[0].broker.fetch_size = lambda role, _: 0 if role == "clicks" else 1000
+    site.play(100)
+
+    assert events(logs, "summary")[-1]["lag"]["clicks"] > 100
+    assert events(logs, "learning_paused") == []
+
+
+@pytest.mark.parametrize("fault", ["request_id", "ad_id"])
+def test_clicks_unmatched(logs, fault):
+    site = Site(workers=2)
+    site.track = lambda request_id, **fields: site.click(**{"request_id": request_id, **fields, fault: "session-7"})
+    site.play(90)
+    assert alarms(logs) == ["+clicks_unmatched"]
+
+    site.track = site.click
+    site.play(80)
+    assert alarms(logs) == ["+clicks_unmatched", "-clicks_unmatched"]
+
+
+def test_clicks_late(logs):
+    site = Site(window_s=10)
+    site.mean_delay_s = 20
+    site.play(100)
+    assert alarms(logs) == ["+clicks_late"]
+
+    site.mean_delay_s = 1
+    site.play(400)
+    assert alarms(logs) == ["+clicks_late", "-clicks_late"]
+
+
+@pytest.mark.parametrize("per_step", [0, 2])
+def test_falling_behind(logs, per_step):
+    site = Site()
+    [process] = site.processes
+    process.broker.fetch_size = lambda role, _: per_step if role == "requests" else 1000
+    site.play(40)
+    assert alarms(logs) == ["+falling_behind"]
+
+    del process.broker.fetch_size
+    site.play(30)
+    assert alarms(logs) == ["+falling_behind", "-falling_behind"]
+
+
+def test_checkpoints_failing(logs):
+    site = Site()
+    site.flaky_store.is_up = False
+    site.play(40)
+    assert alarms(logs) == ["+checkpoints_failing"]
+
+    site.flaky_store.is_up = True
+    site.play(20)
+    assert alarms(logs) == ["+checkpoints_failing", "-checkpoints_failing"]
+
+
+def test_dead_letters_rising(logs):
+    site = Site()
+    for _ in range(30):
+        site.send_unusable("clicks", b"{}")
+        site.send_unusable("clicks", b"{}")
+        site.play(1)
+    assert alarms(logs) == ["+dead_letters_rising"]
+    assert len(events(logs, "dead_letter")) <= 4
+
+    site.play(30)
+    assert alarms(logs) == ["+dead_letters_rising", "-dead_letters_rising"]
+
+
+def test_nothing_eligible(logs):
+    site = Site()
+    for ad_id in site.rates:
+        site.put_ad(ad_id, active=False)
+    site.play(30)
+    assert alarms(logs) == ["+nothing_eligible"]
+
+    site.put_ad("a")
+    site.play(20)
+    assert alarms(logs) == ["+nothing_eligible", "-nothing_eligible"]
