@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.backtest.steps import NEVER
@@ -111,3 +112,11 @@ def joined(impressions: Iterable[pa.RecordBatch], rewards: Spool) -> Iterator[pa
         row_of[index.add(near["order"].to_numpy().astype(np.uint64))] = np.arange(len(near))
         found = index.find(_identities(keys_of(block["request_id"]), time, _shards(block)))
         yield block.append_column("click_time", near["click_time"].take(pa.array(row_of[found], mask=found < 0)))
+
+
+def rendered(decisions: Spool, renders: Spool, clicks: Spool) -> Iterator[pa.RecordBatch]:
+    """The impressions that were displayed. Both spools come from `rewards_of`: a render is matched like a click."""
+    for block, clicked in zip(*(joined(impressions_in(decisions), spool) for spool in (renders, clicks)), strict=True):
+        seen = pc.or_(block["click_time"].is_valid(), clicked["click_time"].is_valid())
+        if seen.true_count:
+            yield block.drop_columns("click_time").filter(seen)

@@ -11,12 +11,15 @@ from stream_bandit.engine.bandit import Bandit, Options
 from stream_bandit.engine.batches import Choices, Clicks, Reason
 from stream_bandit.engine.chooser import Chooser
 from stream_bandit.engine.eligibility import Eligibility
+from stream_bandit.wire import held_back_of
 
 
 class Learner:
     def __init__(self, log: Log, options: Options) -> None:
         # With no click times every outcome is known at once, and a long window would only delay learning.
-        self.bandit = Bandit(options if log.delayed else options.model_copy(update={"window_s": 0.001}))
+        window_s = options.window_s if log.delayed else 0.001
+        # A log holds only what was rendered, so nothing here waits for a render.
+        self.bandit = Bandit(options.model_copy(update={"window_s": window_s, "renders": False}))
         # Slots are given out in this order, so an ad's slot is its place in `ad_ids`.
         self.bandit.catalog.slots_of(log.catalog.ad_ids)
         self._history, self._applied = log.catalog, 0
@@ -28,7 +31,11 @@ class Learner:
         self.wait_until(max(int(step.requests.time[0]), self.bandit.join.clicks_through))
         self.bandit.tick(step.requests.time)
         chooser = self.bandit.prepare(len(step))
-        return chooser, chooser.eligibility(step.requests)
+        # Limits and caps are not enforced again: a candidate sees only a sample of the traffic that filled them.
+        held = None
+        if (rules := chooser.rules) and rules.held_back_bytes and "held_back" in step.records.schema.names:
+            held = rules.unpack_held_back(held_back_of(step.records["held_back"], rules.held_back_bytes))
+        return chooser, chooser.eligibility(step.requests, held=held)
 
     def wait_until(self, now: int) -> None:
         arrived = self._due["time"] <= now

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit.backtest.history import CatalogHistory
-from stream_bandit.backtest.joining import OFFSET_BITS, impressions_in, joined, rewards_of
+from stream_bandit.backtest.joining import OFFSET_BITS, impressions_in, joined, rendered, rewards_of
 from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_values, no_progress, notes_of
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.engine.ad import Ad, parse_ad
@@ -26,6 +27,7 @@ from stream_bandit.wire import Codec
 
 _FURTHEST_AHEAD_MS = 86_400_000  # of Kafka's clock. Workers set aside a record that is dated later.
 _UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version", "decided_at", "epoch"]
+_UNUSED += ["campaign_id", "pricing", "bid_micros"]
 
 
 class _Topics:
@@ -74,6 +76,9 @@ class _Topics:
     def clicks(self, now_ms: int) -> Iterator[pa.RecordBatch]:
         return self._records("clicks", "click", now_ms)
 
+    def renders(self, now_ms: int) -> Iterator[pa.RecordBatch]:
+        return self._records("renders", "render", now_ms)
+
     def catalog(self) -> Iterator[tuple[int, str, Ad | None]]:
         with Reader(self._settings, "catalog", 1) as reader:
             self.notes["Changes to the catalog that retention has removed: {}."] += reader.spans()[0][0]
@@ -96,19 +101,30 @@ def open_topics(
     partitions: Mapping[Role, int] | None = None,
 ) -> Iterator[Log]:
     """`now_ms` is the time up to which every click has reached its topic. With `partitions`, topics go unchecked."""
-    topics = _Topics(settings, partitions or check_topics(settings, "catalog", "decisions", "clicks"), period, progress)
+    optional: list[Role] = ["renders"] if settings.renders else []
+    topics = _Topics(
+        settings, partitions or check_topics(settings, "catalog", "decisions", "clicks", *optional), period, progress
+    )
     now_ms = time.time_ns() // 10**6 if now_ms is None else now_ms
     with TemporaryDirectory(prefix="stream-bandit-") as folder:
         # In this order, so that whatever a decision refers to is read after it.
         decisions = Spool(Path(folder, "decisions"), topics.decisions())
         clicks = Spool(Path(folder, "clicks"), topics.clicks(now_ms))
         catalog = CatalogHistory(topics.catalog())
-        known = Period(topics.complete_since.get("clicks", BEFORE_TIME), now_ms - round(settings.window_s * 1000) + 1)
+        impressions = partial(impressions_in, decisions)
+        if settings.renders:
+            events = {"rendered": Spool(Path(folder, "renders"), topics.renders(now_ms)), "clicked": clicks}
+            proofs = [
+                Spool(Path(folder, n), rewards_of(impressions(), e, settings.window_s)) for n, e in events.items()
+            ]
+            impressions = partial(rendered, decisions, *proofs)
+        complete_since = max(topics.complete_since.get(role, BEFORE_TIME) for role in ("clicks", "renders"))
+        known = Period(complete_since, now_ms - round(settings.window_s * 1000) + 1)
         counts: Counter[str] = Counter()
         shown: Counter[str] = Counter()
 
         def counted() -> Iterator[pa.RecordBatch]:
-            for block in impressions_in(decisions):
+            for block in impressions():
                 times = block["time"].to_numpy()
                 counts.update(all=len(block), young=int((times >= known.end).sum()))
                 shown.update(count_values(block["ad_id"].filter(known.holds(times))))
@@ -118,7 +134,7 @@ def open_topics(
         rewards = Spool(Path(folder, "rewards"), rewards_of(counted(), clicks, settings.window_s))
 
         def blocks() -> Iterator[pa.RecordBatch]:
-            for block in joined(impressions_in(decisions), rewards):
+            for block in joined(impressions(), rewards):
                 yield block.filter(known.holds(block["time"].to_numpy()))
 
         topics.notes["Impressions left out, as their click window is still open: {}."] = counts["young"]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from confluent_kafka import KafkaException
 
-from stream_bandit.cli import ads, backtest, dead_letters, demo, init, request, rollback, run, simulate, status
+from stream_bandit.cli import ads, backtest, dead_letters, demo, init, request, rollback, run, simulate, status, why
 from stream_bandit.cli.options import remember_settings
 from stream_bandit.cli.terminal import fail
 from stream_bandit.errors import StreamBanditError
@@ -18,6 +18,7 @@ app.command()(init.init)
 app.command()(run.run)
 app.command()(status.status)
 app.command()(request.request)
+app.command()(why.why)
 app.command()(simulate.simulate)
 app.command()(backtest.backtest)
 app.command()(backtest.warm_start)

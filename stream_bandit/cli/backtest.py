@@ -110,7 +110,7 @@ def _print(result: "Result") -> None:
     say(result.verdict)
 
 
-@with_settings(*KAFKA, "window_s", "floor", "seed")
+@with_settings(*KAFKA, "window_s", "floor", "seed", "renders")
 def backtest(
     settings: Settings,
     file: Annotated[Path | None, typer.Argument(help=f"{_FORMATS}. Without one, the topics are replayed.")] = None,

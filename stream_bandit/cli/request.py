@@ -16,15 +16,21 @@ from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.wire import Codec
 
+Placement = Annotated[str, typer.Option(help="Where the ad would be shown.")]
+UserId = Annotated[str | None, typer.Option(help="Who would see it.")]
+Context = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeatable.")]
+Candidates = Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose among these. Repeatable.")]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")]
+
 
 @with_settings(*KAFKA)
 def request(
     settings: Settings,
-    placement: Annotated[str, typer.Option(help="Where the ad would be shown.")] = "default",
-    user_id: Annotated[str | None, typer.Option(help="Who would see it.")] = None,
-    context: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeatable.")] = None,
-    candidate: Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose among these. Repeatable.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")] = None,
+    placement: Placement = "default",
+    user_id: UserId = None,
+    context: Context = None,
+    candidate: Candidates = None,
+    exclude: Exclude = None,
     timeout_s: Annotated[int, typer.Option(min=1, max=86_400, help="How long to wait for the decision.")] = 10,
 ) -> None:
     """Send one request, and print its decision as JSON.

@@ -12,6 +12,10 @@ from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 
 _ALWAYS_SHOWN = ("requests", "clicks")
+_WARNINGS = {
+    "unkeyed_requests": "Some requests were not keyed by their user_id, so frequency caps may have been exceeded.",
+    "caps_full": "A worker's memory for frequency caps was full, so it held capped ads back. Add workers.",
+}
 
 
 @with_settings("database")
@@ -35,6 +39,9 @@ def status(
     else:
         totals = {name: count for name, count in report["totals"].items() if count or name in _ALWAYS_SHOWN}
         say(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in totals.items()))
+        for name, warning in _WARNINGS.items():
+            if name in totals:
+                say(warning)
         say()
         _print_ads(report["ads"], top)
         say()
@@ -49,6 +56,7 @@ def interval(ad: dict[str, Any]) -> str:
 
 def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
     shown = max(1, sum(ad["impressions"] for ad in ads))
+    priced = any(ad["spend_micros"] for ad in ads)
     rows = (
         (
             ad["ad_id"],
@@ -57,10 +65,11 @@ def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
             f"{ad['clicks']:,}",
             f"{ad['rate']:.2%}",
             interval(ad),
+            *[f"{ad['spend_micros'] / 1e6:,.2f}"] * priced,
         )
         for ad in sorted(ads, key=lambda ad: -ad["impressions"])[:top]
     )
-    print_table(("ad", "impressions", "share", "clicks", "rate", "95% interval"), rows)
+    print_table(("ad", "impressions", "share", "clicks", "rate", "95% interval", *["spend"] * priced), rows)
     if len(ads) > top:
         say(f"and {counted(len(ads) - top, 'more ad')}")
 

@@ -11,7 +11,7 @@ from safetensors import numpy as safetensors
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.errors import DamagedState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 adds prices, renders and frequency caps
 _MAGIC = b"SBND"
 _HEADER = struct.Struct("<4sII")  # magic, format version, CRC-32 of the rest
 _NOTES = "notes.json"

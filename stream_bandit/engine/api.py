@@ -12,8 +12,9 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import report, snapshot
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.engine.bandit import DEFAULT_FLOOR, DEFAULT_WINDOW_S, HOLD_MS, Bandit, Options
-from stream_bandit.engine.batches import REASON_NAMES, Clicks, Reason, Requests
-from stream_bandit.engine.inputs import clicks_from, milliseconds, requests_from
+from stream_bandit.engine.batches import REASON_NAMES, Reason
+from stream_bandit.engine.inputs import clicks_from, milliseconds, refuse_faults, requests_from
+from stream_bandit.engine.rules.why import explain_request
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.evidence import CLICKS, EXPOSURE
 from stream_bandit.policies import DEFAULT_POLICY
@@ -26,15 +27,12 @@ class Decisions:
     ad_id: Array  # None where there is no ad
     propensity: Array  # the probability with which that ad was drawn; 0 where there is no ad
     reason: Array  # "policy", "floor", "retry", "no_eligible_ad" or "stale"
+    campaign_id: Array  # These three are the ad's when it was chosen, and None where it has none.
+    pricing: Array
+    bid_micros: Array
 
     def __len__(self) -> int:
         return len(self.ad_id)
-
-
-def _refuse_faults(batch: Requests | Clicks) -> None:
-    for rows, cause in batch.faults():
-        if rows.any():
-            raise InvalidInput(f"Row {rows.argmax()}: {cause}. Nothing in this call was applied.")
 
 
 class Engine:
@@ -51,9 +49,13 @@ class Engine:
         window_s: float = DEFAULT_WINDOW_S,
         floor: float = DEFAULT_FLOOR,
         seed: int | None = None,
+        timezone: str = "UTC",
+        renders: bool = False,
     ) -> None:
         try:
-            self._bandit = Bandit(Options(policy=policy, window_s=window_s, floor=floor, seed=seed))
+            self._bandit = Bandit(
+                Options(policy=policy, window_s=window_s, floor=floor, seed=seed, timezone=timezone, renders=renders)
+            )
         except ValidationError as error:
             raise InvalidInput(explain(error)) from None
 
@@ -88,34 +90,54 @@ class Engine:
         requests = requests_from(
             request_id, time, placement, user_id, context, numbers, candidates, exclude, expires_at
         )
-        _refuse_faults(requests)
+        refuse_faults(requests)
         bandit = self._bandit
         choices = bandit.decide(requests)
         if (choices.reason != Reason.stale.value).any():
-            bandit.join.held.bring_forward(bandit.clock.now + bandit.join.window_ms)
-            bandit.join.held.release(bandit.clock.now - HOLD_MS)
-        return Decisions(bandit.catalog.ids[choices.ad], choices.propensity.copy(), REASON_NAMES[choices.reason])
+            for held in (bandit.join.held, bandit.join.held_renders):
+                held.bring_forward(bandit.clock.now + bandit.join.window_ms)
+                held.release(bandit.clock.now - HOLD_MS)
+        described, rows = bandit.catalog.terms.describe(choices.terms, len(requests))
+        terms = (np.array(column, object)[rows] for column in described.values())
+        ad_ids = bandit.catalog.ids[choices.ad]
+        return Decisions(ad_ids, choices.propensity.copy(), REASON_NAMES[choices.reason], *terms)
 
     def observe_clicks(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:
         """Report clicks, in any order. `ad_id`, where given, must be the ad that was decided."""
         clicks = clicks_from(request_id, time, ad_id)
-        _refuse_faults(clicks)
+        refuse_faults(clicks)
         if len(clicks):
             self._bandit.counts["clicks_read"] += len(clicks)
             self._bandit.observe(clicks)
 
+    def observe_renders(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:
+        """Report that ads were displayed, in any order and any number of times. Needs `renders=True`."""
+        if not self._bandit.options.renders:
+            raise InvalidInput("This engine counts every decision as shown. Make it with Engine(renders=True).")
+        renders = clicks_from(request_id, time, ad_id)
+        refuse_faults(renders)
+        if len(renders):
+            self._bandit.observe_renders(renders)
+
+    def explain(self, time: Any, **request: Any) -> list[dict[str, Any]]:
+        """For one request, given as to `decide`: each ad's excluded_by, rate, value_micros and probability."""
+        requests = requests_from("sample", time, **request)
+        refuse_faults(requests)
+        return explain_request(snapshot.from_bytes(self.snapshot()), requests)
+
     def advance(self, clicks_through: Any) -> None:
-        """Say that all clicks up to this time have been reported.
+        """Say that all clicks and renders up to this time have been reported.
 
         Until the first call, clicks are taken to be as current as requests. After it, only this moves them.
         """
         bandit = self._bandit
         through = int(milliseconds("clicks_through", clicks_through, 1)[0])
         bandit.advance(through if bandit.follows_requests else max(through, bandit.join.clicks_through))
-        bandit.join.held.release(through - bandit.join.window_ms - HOLD_MS)
+        for held in (bandit.join.held, bandit.join.held_renders):
+            held.release(through - bandit.join.window_ms - HOLD_MS)
 
     def arms(self) -> list[dict[str, Any]]:
-        """For each ad in the catalog: ad_id, impressions, clicks, and rate with its 95% interval, low to high."""
+        """For each ad in the catalog: ad_id, impressions, clicks, rate with its 95% interval, and spend_micros."""
         bandit = self._bandit
         ad_ids = list(bandit.catalog.ads)
         keys = keys_of(ad_ids)

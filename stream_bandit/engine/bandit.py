@@ -1,9 +1,10 @@
 """The engine's core, on batches. The Python API, the worker and backtests all drive this one class."""
 
 from collections import Counter
+from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
 
 from stream_bandit import limits
 from stream_bandit.columns.hashing import mix
@@ -15,8 +16,11 @@ from stream_bandit.engine.catalog import Catalog
 from stream_bandit.engine.chooser import Chooser
 from stream_bandit.engine.clock import BEFORE_TIME, EventClock
 from stream_bandit.engine.features import FeatureEncoder
-from stream_bandit.engine.impressions import BY_FLOOR, RETRY_MS
+from stream_bandit.engine.impressions import AWAITS_RENDER, BY_FLOOR, RETRY_MS
 from stream_bandit.engine.join import Join
+from stream_bandit.engine.rules.accounts import Accounts
+from stream_bandit.engine.rules.days import Days, known_zone
+from stream_bandit.engine.rules.gate import Gate
 from stream_bandit.engine.schedule import FitSchedule
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
 from stream_bandit.policies import DEFAULT_POLICY, parse_policy
@@ -33,6 +37,10 @@ class Options(BaseModel):
     window_s: float = Field(DEFAULT_WINDOW_S, ge=0.001, le=limits.MAX_WINDOW_S)
     floor: float = Field(DEFAULT_FLOOR, ge=0, le=1)
     seed: NonNegativeInt | None = None
+    timezone: Annotated[str, AfterValidator(known_zone)] = Field(
+        default="UTC", description="The IANA time zone whose midnight starts a daily budget."
+    )
+    renders: bool = Field(default=False, description="Count and bill a decision only once its render arrives.")
 
 
 class Bandit:
@@ -47,13 +55,16 @@ class Bandit:
         self.counts: Counter[str] = Counter()
         self.encoder = FeatureEncoder()
         self.clock = EventClock(window_ms)
-        self.join = Join(window_ms, self.catalog, self.counts, self._book, self._learn)
+        days = Days(options.timezone)
+        accounts = Accounts(self.catalog, self.ledger, days)
+        self.join = Join(window_ms, self.catalog, self.counts, self._book, self._learn, accounts)
+        self.gate = Gate(self.catalog, self.ledger, self.join, days, self.counts)
         self.schedule = FitSchedule(window_ms)
         self.chooser = Chooser(self.policy, options.floor, self.catalog, self.ledger)
         self.follows_requests = True  # until the caller says how far clicks have been read
 
     def decide(self, requests: Requests) -> Choices:
-        choices = Choices.none(len(requests), Reason.stale)
+        choices = self._no_choices(len(requests), Reason.stale)
         live = np.flatnonzero(~requests.stale)
         if len(live):
             self.join.impressions.check_room(len(live))
@@ -64,25 +75,33 @@ class Bandit:
     def replay(self, requests: Requests, choices: Choices) -> None:
         """Take in decisions that were made before, exactly as if they had just been made here."""
         self._count(choices)
+        self._count_traffic(requests.time[(choices.reason != Reason.retry) & (choices.reason != Reason.stale)])
         shown = np.flatnonzero((choices.ad != NO_AD) & (choices.reason <= Reason.floor.value))
         if len(shown):
             requests = requests.take(shown)
             self.tick(requests.time)
             self.open(requests, self.encoder.encode(requests), choices.take(shown))
+            if self.catalog.ruled:
+                self.gate.note_sightings(requests, np.arange(len(shown)), choices.ad[shown])
 
     def observe(self, clicks: Clicks, stamp: int | None = None) -> None:
         """With a `stamp`, the caller decides by `join.held.release` when unmatched clicks stop waiting."""
-        if stamp is not None:
-            stamps = np.full(len(clicks), stamp)
-        elif self.clock.now == BEFORE_TIME:
-            stamps = np.minimum(clicks.time, np.sort(clicks.time)[(len(clicks) - 1) // 2] + self.join.window_ms)
-        else:
-            stamps = clicks.time.clip(self.clock.now, self.clock.now + self.join.window_ms)
-        rewarded = self.join.click(clicks, stamps)
+        rewarded = self.join.click(clicks, self._stamps(clicks.time, stamp))
         if self.follows_requests and len(rewarded):
             latest = int(np.sort(rewarded)[(len(rewarded) - 1) // 2])
             if latest <= self.clock.now + self.join.window_ms:
                 self.join.clicks_through = max(self.join.clicks_through, latest)
+
+    def observe_renders(self, renders: Clicks, stamp: int | None = None) -> None:
+        """As `observe`. Unmatched renders wait in `join.held_renders`."""
+        self.join.render(renders, self._stamps(renders.time, stamp))
+
+    def _stamps(self, times: Array, stamp: int | None) -> Array:
+        if stamp is not None:
+            return np.full(len(times), stamp)
+        if self.clock.now == BEFORE_TIME:
+            return times.clip(max=np.sort(times)[(len(times) - 1) // 2] + self.join.window_ms)
+        return times.clip(self.clock.now, self.clock.now + self.join.window_ms)
 
     def advance(self, clicks_through: int) -> None:
         """Every click up to this time has been observed."""
@@ -95,11 +114,16 @@ class Bandit:
         if self.follows_requests and (self.clock.now > self.join.clicks_through or self.clock.now < before):
             self.join.clicks_through = self.clock.now
 
-    def prepare(self, requests: int) -> Chooser:
-        """The chooser for the next so many requests, fitted again if enough has changed."""
+    def current_chooser(self) -> Chooser:
+        """The chooser for the catalog as it is now. It may not have been fitted."""
         if self.chooser.catalog_version != self.catalog.version:
             self.chooser = Chooser(self.policy, self.options.floor, self.catalog, self.ledger)
             self.schedule.catalog_changed()
+        return self.chooser
+
+    def prepare(self, requests: int) -> Chooser:
+        """The chooser for the next so many requests, fitted again if enough has changed."""
+        self.current_chooser()
         if not self.chooser.model or self.schedule.is_due(requests, self.join.clicks_through):
             self.settle()
             horizon = self.schedule.begin(requests, self.chooser.evidence.ads, self.join.clicks_through)
@@ -113,6 +137,7 @@ class Bandit:
 
     def open(self, requests: Requests, features: Ragged, choices: Choices) -> None:
         """Count these ads as shown, and wait for their clicks."""
+        by_floor = (choices.reason == Reason.floor.value) * np.uint8(BY_FLOOR)
         self.join.open(
             {
                 "key": requests.key,
@@ -120,9 +145,10 @@ class Bandit:
                 "ad": choices.ad,
                 "propensity": choices.propensity,
                 "shard": requests.shard,
-                "marks": (choices.reason == Reason.floor.value) * np.uint8(BY_FLOOR),
+                "marks": by_floor | np.uint8(AWAITS_RENDER * self.options.renders),
                 "feature_count": features.lengths.astype(np.uint8),
                 "features": features.values,
+                "terms": choices.terms if len(choices.terms) else np.zeros(len(requests), np.uint32),
             }
         )
 
@@ -135,10 +161,12 @@ class Bandit:
         if earlier.max() < 0 and not repeated.any():
             return self._decide_new(requests)
 
-        choices = Choices.none(len(requests), Reason.retry)
+        choices = self._no_choices(len(requests), Reason.retry)
         known = np.flatnonzero(earlier >= 0)
         choices.ad[known] = impressions["ad"][earlier[known]]
         choices.propensity[known] = impressions["propensity"][earlier[known]]
+        if len(choices.terms):
+            choices.terms[known] = impressions["terms"][earlier[known]]
         if len(new := np.flatnonzero((earlier < 0) & ~repeated)):
             choices.put(new, self._decide_new(requests.take(new)))
         again = np.flatnonzero((earlier < 0) & repeated)
@@ -147,15 +175,32 @@ class Bandit:
         return choices
 
     def _decide_new(self, requests: Requests) -> Choices:
+        if self.catalog.ruled and len(days := self.gate.days.split(requests.time)) > 1:
+            choices = self._no_choices(len(requests), Reason.no_eligible_ad)
+            for _, rows in days:
+                choices.put(rows, self._decide_new(requests.take(rows)))
+            return choices
         chooser = self.prepare(len(requests))
         features = self.encoder.encode(requests)
-        choices = chooser.choose(chooser.eligibility(requests), features, self.rng)
+        if chooser.rules:
+            self._count_traffic(requests.time)
+            choices = self.gate.choose(chooser, chooser.rules, requests, features, self.clock.now, self.rng)
+        else:
+            choices = chooser.choose(chooser.eligibility(requests), features, self.rng)
         shown = np.flatnonzero(choices.ad != NO_AD)
         if len(shown) == len(requests):
             self.open(requests, features, choices)
         elif len(shown):
             self.open(requests.take(shown), features.take(shown), choices.take(shown))
         return choices
+
+    def _no_choices(self, rows: int, reason: Reason) -> Choices:
+        rules = self.current_chooser().rules
+        return Choices.none(rows, reason, rules.held_back_bytes if rules else None)
+
+    def _count_traffic(self, times: Array) -> None:
+        if self.catalog.ruled and len(times):
+            self.gate.pacing.count_traffic(times)
 
     def _count(self, choices: Choices) -> None:
         reasons = np.bincount(choices.reason, minlength=len(Reason)).tolist()

@@ -30,17 +30,24 @@ class Choices(NamedTuple):
     ad: Array  # catalog slot, or NO_AD
     propensity: Array  # 0 where there is no ad
     reason: Array
+    # Both may be left empty where no ad has rules.
+    terms: Array = np.empty(0, np.uint32)  # numbered by the catalog's Terms
+    held_back: Array = np.empty((0, 0), np.uint8)  # a row of bits for each request: see Rulebook
 
     @classmethod
-    def none(cls, rows: int, reason: Reason) -> "Choices":
-        return cls(np.full(rows, NO_AD, np.int32), np.zeros(rows), np.full(rows, reason.value, np.int8))
+    def none(cls, rows: int, reason: Reason, held_back_bytes: int | None = None) -> "Choices":
+        none = cls(np.full(rows, NO_AD, np.int32), np.zeros(rows), np.full(rows, reason.value, np.int8))
+        if held_back_bytes is None:
+            return none
+        return none._replace(terms=np.zeros(rows, np.uint32), held_back=np.zeros((rows, held_back_bytes), np.uint8))
 
     def take(self, rows: Array) -> "Choices":
-        return Choices(*(column[rows] for column in self))
+        return Choices(*(column[rows] if len(column) else column for column in self))
 
     def put(self, rows: Array, other: "Choices") -> None:
         for column, values in zip(self, other, strict=True):
-            column[rows] = values
+            if len(values):
+                column[rows] = values
 
 
 @dataclass

@@ -11,6 +11,7 @@ from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.ad import Ad
 from stream_bandit.engine.features import feature_of
+from stream_bandit.engine.rules.terms import Terms
 from stream_bandit.errors import InvalidInput
 
 
@@ -18,11 +19,15 @@ class Catalog:
     def __init__(self) -> None:
         self.index = KeyIndex()
         self.ads: dict[str, Ad] = {}
+        self.ruled: dict[str, Ad] = {}  # the ads that have rules
+        self.terms = Terms()
         self.version = 0
         # By slot. Each has a spare last row, so that slot -1 reads as no ad.
         self.ids: Array = np.full(1, None, object)
         self.active: Array = np.zeros(1, bool)
         self.features: Array = np.zeros((1, 0), np.uint32)
+        self.terms_of: Array = np.zeros(1, np.uint32)
+        self.caps: Array = np.zeros((1, 2), np.int64)  # frequency_cap and frequency_window_s, or zeros
 
     def slots_of_keys(self, keys: Array) -> Array:
         """Slots for ads that may not have been read from the catalog yet."""
@@ -31,6 +36,7 @@ class Catalog:
             capacity = 2 * len(self.index)
             self.ids = np.concatenate([self.ids, np.full(capacity - len(self.ids), None, object)])
             self.active, self.features = resized(self.active, capacity), resized(self.features, capacity)
+            self.terms_of, self.caps = resized(self.terms_of, capacity), resized(self.caps, capacity)
         return slots
 
     def slots_of(self, ids: Sequence[str]) -> Array:
@@ -49,12 +55,24 @@ class Catalog:
         self.ads.update(changed)
         self.active[slots] = [ad.active for ad in changed.values()]
         self._set_features(slots, [ad.features for ad in changed.values()])
+        self._set_rules(slots, list(changed.values()))
         self.version += 1
 
     def remove(self, ids: Sequence[str]) -> None:
         if present := [ad_id for ad_id in ids if self.ads.pop(ad_id, None)]:
             self.active[self.index.find(keys_of(present))] = False
+            for ad_id in present:
+                self.ruled.pop(ad_id, None)
             self.version += 1
+
+    def _set_rules(self, slots: Array, ads: list[Ad]) -> None:
+        self.terms_of[slots], self.caps[slots] = 0, 0
+        for slot, ad in zip(slots.tolist(), ads, strict=True):
+            self.ruled.pop(ad.ad_id, None)
+            if ad.has_rules:
+                self.ruled[ad.ad_id] = ad
+                self.terms_of[slot] = self.terms.number(ad.campaign_id, ad.pricing, ad.bid_micros)
+                self.caps[slot] = ad.frequency_cap or 0, ad.frequency_window_s or 0
 
     def _set_features(self, slots: Array, features: list[dict[str, str]]) -> None:
         names = keys_of([name for pairs in features for name in pairs])

@@ -1,6 +1,7 @@
 """Puts groups of like requests to the policy, and draws their ads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
@@ -12,6 +13,9 @@ from stream_bandit.engine.batches import NO_AD, Choices, Reason, Requests
 from stream_bandit.engine.catalog import Catalog
 from stream_bandit.engine.eligibility import Eligibility, contenders, signatures
 from stream_bandit.engine.odds import Odds, draw, leave_room
+from stream_bandit.engine.rules.placements import PlacementLifts, lifts_at
+from stream_bandit.engine.rules.rulebook import Rulebook
+from stream_bandit.engine.rules.value import worth_of
 from stream_bandit.evidence import Evidence, Groups, Ledger
 from stream_bandit.policies import Model, Policy
 
@@ -28,32 +32,42 @@ class Chooser:
         self.slots = np.flatnonzero(catalog.active).astype(np.int32)
         ads = len(self.slots)
         self._slot_or_none = np.append(self.slots, np.int32(NO_AD))
-        self._position = np.full(len(catalog.index) + 1, -1, np.int32)
-        self._position[self.slots] = np.arange(ads)
+        self.position_of_slot = np.full(len(catalog.index) + 1, -1, np.int32)
+        self.position_of_slot[self.slots] = np.arange(ads)
+        terms = catalog.terms_of[self.slots]
+        per_click, per_impression = catalog.terms.click_price[terms], catalog.terms.impression_price[terms]
+        paid = per_click + per_impression > 0
+        self.rules = Rulebook(catalog, self.position_of_slot, paid) if catalog.ruled else None
         self.evidence = Evidence(
-            ledger, catalog.index.keys[self.slots], catalog.features[self.slots], np.ones(ads), np.zeros(ads)
+            ledger, catalog.index.keys[self.slots], catalog.features[self.slots], *worth_of(per_click, per_impression)
         )
+        self._lifts = PlacementLifts(ledger.context, self.evidence.ad_keys)
+        # A placement lifts all click rates alike, so it changes the ranking only against a price per impression.
+        self._lift_matters = bool(per_click.any() and per_impression.any())
         self._all_allowed = np.ones((1, ads), bool), np.array([ads])
         self.model: Model = {}
 
     def fit(self, memory: Arrays, horizon: int, rng: Generator) -> None:
         ads = self.evidence.ads
-        model = self._policy.fit(self.evidence, memory, horizon, rng) if ads else {}
+        lifts = {} if self._policy.contextual else self._lifts.fit()
+        evidence = replace(self.evidence, exposure_scale=lifts["exposure_scale"]) if lifts else self.evidence
+        model = self._policy.fit(evidence, memory, horizon, rng) if ads else {}
         order = np.arange(ads)
         if ads > self._policy.shortlist:
             # Shuffled first, so that equal ads take turns on the shortlist.
             order = rng.permutation(ads)
             order = order[np.argsort(-model["priority"][order])]
-        self.model = {**model, "shortlist_order": order.astype(np.int32)}
+        self.model = {**model, **lifts, "shortlist_order": order.astype(np.int32)}
 
     def positions(self, ad_keys: Array) -> Array:
         """Where these ads are among the active ones, or -1."""
         if not len(ad_keys):
-            return self._position[:0]
-        return self._position[np.minimum(self._catalog.index.find(ad_keys), len(self._position) - 1)]
+            return self.position_of_slot[:0]
+        return self.position_of_slot[np.minimum(self._catalog.index.find(ad_keys), len(self.position_of_slot) - 1)]
 
-    def eligibility(self, requests: Requests) -> Eligibility:
-        return Eligibility(
+    def eligibility(self, requests: Requests, closed: Array | None = None, held: Ragged | None = None) -> Eligibility:
+        """Limits and caps depend on history, so the caller says which ads they hold back: see Rulebook.narrow."""
+        eligibility = Eligibility(
             *self._all_allowed,
             np.zeros(len(requests), np.int64),
             requests.restricted,
@@ -62,11 +76,14 @@ class Chooser:
             requests.exclude.offsets,
             self.positions(requests.exclude.values),
         )
+        return self.rules.narrow(eligibility, requests, closed, held) if self.rules else eligibility
 
     def odds(self, eligibility: Eligibility, features: Ragged) -> Iterator[Odds]:
         """The odds for every request, a bounded number of groups at a time. Changes nothing."""
         policy, evidence = self._policy, self.evidence
-        group, first = group_equal(signatures(eligibility, *features, _ALL_FEATURES * policy.contextual))
+        by_placement = self._lift_matters and "placement_lifts" in self.model
+        used = _ALL_FEATURES if policy.contextual else int(by_placement)
+        group, first = group_equal(signatures(eligibility, *features, used))
         width = min(evidence.ads, policy.shortlist)
         if len(eligibility.candidates):
             listed = int(np.diff(eligibility.candidate_offsets).max())
@@ -80,13 +97,14 @@ class Chooser:
             wanted = np.zeros(ads.shape)
             if len(served := np.flatnonzero(count)):
                 context = features.take(examples[served]).padded() if policy.contextual else None
+                placements = features.values[features.offsets[examples[served]]]
                 groups = Groups(
                     ads[served],
                     count[served],
                     np.empty((len(served), 0), np.uint32) if context is None else context,
                     evidence.per_click,
                     evidence.per_impression,
-                    np.ones(len(served)),
+                    lifts_at(self.model, placements) if by_placement else np.ones(len(served)),
                 )
                 wanted[served] = policy.probabilities(self.model, evidence, groups)
             chance, even = leave_room(wanted, count, self._floor)

@@ -41,6 +41,12 @@ class DelayCurve:
         # After n clicks, the next one is slower than all of them 1 time in n + 1.
         self.ages = self.quantiles((LEVELS - STEPS / 2) * (clicks + 1) / clicks, clicks_through)
 
+    def maturity(self, clicks_through: int) -> float:
+        """How much of the window the oldest clicked impression has lived through. Longer delays are unknown."""
+        if not len(shown := self._sample["shown"]):
+            return 1.0  # Exposure then waits out the whole window.
+        return float(np.clip((clicks_through - shown.min()) / self._window_ms, 1e-3, 1))
+
     def quantiles(self, shares: Array, clicks_through: int) -> Array:
         """The delay within which each share of clicks arrives; the window where nothing is known.
 

@@ -9,7 +9,7 @@ from stream_bandit.columns.ragged import Ragged, gather_positions
 from stream_bandit.engine.delay import STEPS
 from stream_bandit.errors import InvalidInput
 
-CLICKED = 1
+CLICKED, AWAITS_RENDER, RENDERED = 1, 2, 4  # An impression only ever gains marks.
 BY_FLOOR = 128
 RETRY_MS = 60_000
 # With "features", their values end to end, these are a batch of impressions wherever one is passed or stored.
@@ -21,6 +21,7 @@ COLUMNS = {
     "shard": np.int16,
     "marks": np.uint8,
     "feature_count": np.uint8,
+    "terms": np.uint32,  # numbered by the catalog's Terms; a batch may leave it out if all are 0
 }
 _BLOCK = 256
 _Chains = tuple[Array, Array, Array, int]
@@ -134,7 +135,8 @@ class OpenImpressions:
         first, counts = len(self), batch["feature_count"]
         # Serial numbers wrap at 2**32, which is more than the features that can be open at once.
         starts = counts.cumsum(dtype=np.int64) - counts + (self._features.dropped + len(self._features))
-        self._rows.append(len(counts), {"first_feature": starts, **{name: batch[name] for name in COLUMNS}})
+        columns = {name: batch[name] for name in COLUMNS if name in batch}
+        self._rows.append(len(counts), {"first_feature": starts, "terms": 0, **columns})
         self._features.append(len(batch["features"]), {"feature": batch["features"]})
         if (new_blocks := -(-(len(self) + self._skew) // _BLOCK) - len(self._blocks)) > 0:
             self._blocks.append(new_blocks, {"earliest": 2**63 - 1, "latest": -(2**63)})

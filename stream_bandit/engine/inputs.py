@@ -162,3 +162,9 @@ def clicks_from(request_id: Any, time: Any, ad_id: Any = None) -> Clicks:
     rows = len(key)
     times = milliseconds("time", time, rows)
     return Clicks(key, id_bytes, times, _keys("ad_id", ad_id, rows), np.zeros(rows, np.int64))
+
+
+def refuse_faults(batch: Requests | Clicks) -> None:
+    for rows, cause in batch.faults():
+        if rows.any():
+            raise InvalidInput(f"Row {rows.argmax()}: {cause}. Nothing in this call was applied.")

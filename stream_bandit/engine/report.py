@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from stream_bandit.columns.kernel import Array
+from stream_bandit.engine.rules.terms import NANOS
+from stream_bandit.evidence.ledger import SPEND
 
 _Z = 1.959964
 _CLAIMS = ("clicks", "duplicate_clicks", "late_clicks", "mismatched_clicks")
@@ -43,8 +45,9 @@ def lift(counts: Mapping[str, int], impressions: int) -> dict[str, float] | None
 
 
 def arms(ad_ids: Sequence[str], books: Array, learned_clicks: Array, exposure: Array) -> list[dict[str, Any]]:
-    """A dict an ad. `books` has its impressions and clicks; the rate is from what was learned."""
+    """A dict an ad. `books` has its impressions, clicks and spend; the rate is from what was learned."""
     impressions, clicks = books[:, :2].round().astype(np.int64).T
-    columns = (impressions, clicks, *rate_and_interval(learned_clicks, exposure))
-    names = ("ad_id", "impressions", "clicks", "rate", "low", "high")
+    spend = (books[:, SPEND] // NANOS).astype(np.int64)
+    columns = (impressions, clicks, *rate_and_interval(learned_clicks, exposure), spend)
+    names = ("ad_id", "impressions", "clicks", "rate", "low", "high", "spend_micros")
     return [dict(zip(names, row, strict=True)) for row in zip(ad_ids, *(c.tolist() for c in columns), strict=True)]

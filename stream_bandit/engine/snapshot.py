@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from stream_bandit.columns.bundle import nest, pack, section, unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine.ad import parse_ad
@@ -15,6 +17,7 @@ from stream_bandit.errors import DamagedState
 def ordered_state(bandit: Bandit) -> tuple[Arrays, dict[str, Any]]:
     """The state that depends on the order of events, and so cannot be added up across workers."""
     arrays = nest(join=bandit.join.progress(), encoder=bandit.encoder.state, memory=bandit.memory)
+    arrays |= nest(plans={"keys": bandit.gate.pacing.plans.keys, "sums": bandit.gate.pacing.plans.sums})
     notes = {
         "policy": bandit.options.policy,
         "clock": [bandit.clock.now, bandit.clock.recent],
@@ -26,6 +29,8 @@ def ordered_state(bandit: Bandit) -> tuple[Arrays, dict[str, Any]]:
 def load_ordered_state(bandit: Bandit, arrays: Arrays, notes: dict[str, Any]) -> None:
     bandit.join.resume(section(arrays, "join"))
     bandit.encoder.state = section(arrays, "encoder")
+    if plans := section(arrays, "plans"):
+        bandit.gate.pacing.plans.merge(plans["keys"], plans["sums"], shared=False)
     if notes["policy"] == bandit.options.policy:
         bandit.memory = section(arrays, "memory")
     bandit.clock.now, bandit.clock.recent = notes["clock"]
@@ -41,12 +46,16 @@ def to_bytes(bandit: Bandit) -> bytes:
         impressions=bandit.join.impressions.contents(),
         held=bandit.join.held.contents(),
         model=bandit.chooser.model,
+        terms=catalog.terms.export(np.arange(len(catalog.terms))),
+        held_renders=bandit.join.held_renders.contents(),
+        sightings=bandit.gate.sightings.contents(),
     )
     notes = {
         "options": bandit.options.model_dump(),
         "ordered": ordered_notes,
         "ad_ids": catalog.ids[: len(catalog.index)].tolist(),
         "ads": [ad.record() for ad in catalog.ads.values()],
+        "campaign_ids": list(catalog.terms.campaign_ids.items()),
         "model_is_current": bandit.chooser.catalog_version == catalog.version,
         "counts": dict(sorted(bandit.counts.items())),
         "follows_requests": bandit.follows_requests,
@@ -61,10 +70,15 @@ def from_bytes(data: bytes) -> Bandit:
         raise DamagedState("These bytes are part of a checkpoint, not an engine snapshot.")
     bandit = Bandit(Options(**notes["options"]))
     bandit.catalog.slots_of(notes["ad_ids"])
+    if "campaign_ids" in notes:  # Format 1 has no rules.
+        bandit.catalog.terms.numbers(section(arrays, "terms"))
+        bandit.catalog.terms.campaign_ids.update(notes["campaign_ids"])
+        bandit.join.held_renders.hold(section(arrays, "held_renders"))
+        bandit.gate.sightings.append(section(arrays, "sightings"))
     bandit.catalog.upsert([parse_ad(record) for record in notes["ads"]])
     load_ordered_state(bandit, section(arrays, "ordered"), notes["ordered"])
     bandit.ledger.merge(section(arrays, "ledger"))
-    bandit.join.impressions.append(section(arrays, "impressions"))
+    bandit.join.adopt(section(arrays, "impressions"), bandit.join.cutoffs)
     bandit.join.held.hold(section(arrays, "held"))
     bandit.chooser = Chooser(bandit.policy, bandit.options.floor, bandit.catalog, bandit.ledger)
     bandit.chooser.model = section(arrays, "model")

@@ -11,7 +11,7 @@ TRIES, CLICKS, EXPOSURE = range(3)  # the columns of the `ads` and `context` tal
 IMPRESSIONS, SPEND = 0, 2  # with CLICKS, the columns of the `books` tally
 AD_HALF = np.uint64(0xFFFFFFFF00000000)
 
-RECORDS = frozenset({"books", "limits"})  # What happened, not what was learned: never rolled back.
+RECORDS = frozenset({"books", "limits", "traffic"})  # What happened, not what was learned: never rolled back.
 _NEVER_PRUNED = RECORDS | {"ads"}
 
 

@@ -21,6 +21,7 @@ class Evidence:
     ad_features: Array  # [ads, most features]
     per_click: Array  # [ads] what a click is worth; about 1 on average, and exactly 1 without bids
     per_impression: Array  # [ads] what showing the ad is worth, in the same unit
+    exposure_scale: Array | float = 1.0  # [ads] above 1 for an ad seen mostly on placements that are clicked more
 
     @property
     def ads(self) -> int:
@@ -29,7 +30,7 @@ class Evidence:
     def counts(self) -> tuple[Array, Array, Array]:
         """Tries, clicks and exposure for each ad. Its rate is clicks / exposure; tries include pending ones."""
         sums = np.maximum(self.ledger.ads.get(self.ad_keys), 0)
-        return sums[:, TRIES], sums[:, CLICKS], np.maximum(sums[:, EXPOSURE], sums[:, CLICKS])
+        return sums[:, TRIES], sums[:, CLICKS], np.maximum(sums[:, EXPOSURE] * self.exposure_scale, sums[:, CLICKS])
 
     def worth(self, rates: Array) -> Array:
         """What an impression of each ad would earn at these click rates."""

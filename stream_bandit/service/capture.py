@@ -1,12 +1,14 @@
 """Takes a checkpoint of a tenure: quickly on the serving thread, with the heavy part left for another."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from uuid import uuid4
 
 import numpy as np
 
 from stream_bandit.columns.bundle import pack
+from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.engine.snapshot import ordered_state
 from stream_bandit.service.segments import to_segments
 from stream_bandit.service.tenure import Tenure
@@ -19,11 +21,13 @@ class Capture:
     request_offsets: dict[int, int]
     is_empty: bool
     build: Callable[[], Checkpoint]
+    lease_claim: LeaseClaim | None
 
 
 def record_positions(tenure: Tenure) -> None:
     answered = tenure.answered.by_shard(tenure.requests.next_offsets)
-    tenure.clicks.record(tenure.positions)
+    for feed in tenure.events:
+        feed.record(tenure.positions)
     for shard, position in tenure.positions.items():
         position.topic_ids = {role: extent.topic_id for role, extent in tenure.extents.items()}
         position.requests = tenure.requests.next_offsets[shard]
@@ -46,7 +50,9 @@ def capture(tenure: Tenure) -> Capture:
     tenure.saved_counts = bandit.counts.copy()
     impressions, journal.impressions = journal.impressions, []
     marks, journal.marks = journal.marks, []
+    sightings, journal.sightings = journal.sightings, []
     evidence = bandit.ledger.take_changes()
+    claim = tenure.leasing.claim(len(shards) / len(tenure.extents["requests"].ends))
     changed_ads, catalog_position = catalog.unsaved or {}, None
     if catalog.unsaved is not None:
         catalog.unsaved = {}
@@ -54,8 +60,9 @@ def capture(tenure: Tenure) -> Capture:
 
     horizon, token, time = bandit.join.horizon, uuid4().hex, tenure.around.clock.now_ms()
     arrays, notes = ordered_state(bandit)
-    state = pack(arrays, {**notes, "horizon": horizon})
+    state = pack(arrays, {**notes, "horizon": horizon, "options": bandit.options.model_dump()})
     ad_keys = bandit.catalog.index.keys.copy()
+    terms = deepcopy(bandit.catalog.terms)
     touched = np.union1d(evidence["ads/keys"], evidence["books/keys"])
     ad_ids = bandit.catalog.ids[bandit.catalog.index.find(touched)]
 
@@ -65,14 +72,16 @@ def capture(tenure: Tenure) -> Capture:
             time=time,
             shards=shards,
             state=state,
-            segments=to_segments(impressions, marks, ad_keys, offsets),
+            segments=to_segments(impressions, marks, sightings, ad_keys, terms, offsets),
             horizon=horizon,
             evidence=evidence,
             ad_ids=dict(zip(touched.tolist(), ad_ids.tolist(), strict=True)),
             counts=counts,
             catalog=changed_ads,
             catalog_position=catalog_position,
+            lease_claim=claim,
         )
 
     is_empty = not (counts or changed_ads or marks or any(len(array) for array in evidence.values()))
-    return Capture(tenure.outbox.ticket(), offsets, is_empty, build)
+    is_empty &= not tenure.leasing.is_worth_storing(claim)
+    return Capture(tenure.outbox.ticket(), offsets, is_empty, build, claim)

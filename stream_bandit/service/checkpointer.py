@@ -28,11 +28,13 @@ class Checkpointer:
         if self._job is not None and self._job.done():
             self._finish()
         now = self._clock.elapsed_ms()
-        if self._job is None and now >= self._due_at and not self._tenure.doubt:
+        urgent = self._pending is None and self._tenure.leasing.is_urgent()
+        if self._job is None and (now >= self._due_at or urgent) and not self._tenure.doubt:
             if self._pending is None:
                 self._pending = capture(self._tenure)
                 if self._pending.is_empty and now - (self._stored_at or -_LONGEST_SILENCE_MS) < _LONGEST_SILENCE_MS:
                     self._pending = None
+            self._due_at = min(self._due_at, now)
             self._start()
 
     def store_now(self, timeout_s: float) -> bool:
@@ -66,15 +68,18 @@ class Checkpointer:
         job, self._job = self._job, None
         now = self._clock.elapsed_ms()
         try:
-            tenure.learn(job.result())
+            news = job.result()
         except StoreUnavailable as error:
             # The same capture is tried again: it may have been stored, with only the reply lost.
             around.monitor.failing("database", error)
             tenure.journal.forget_before(tenure.bandit.join.horizon)
             self._due_at = now + _RETRY_MS
             return False
+        tenure.learn(news)
         around.monitor.checkpointed()
         if self._pending is not None:
+            if self._pending.lease_claim and news.lease:
+                tenure.leasing.granted(self._pending.lease_claim, news.lease)
             around.broker.commit(self._pending.request_offsets)
             self._pending, self._stored_at = None, now
         self._due_at = now + round(around.settings.checkpoint_s * 1000)

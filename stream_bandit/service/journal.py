@@ -7,6 +7,7 @@ from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine.join import Journal
+from stream_bandit.engine.rules.caps import needed_until
 
 _OFFSET_BITS = 48
 
@@ -30,6 +31,7 @@ class CheckpointJournal(Journal):
     def __init__(self) -> None:
         self.impressions: list[Arrays] = []
         self.marks: list[Arrays] = []
+        self.sightings: list[Arrays] = []
         self.expect({}, {})
 
     def opened(self, impressions: Arrays) -> None:
@@ -37,6 +39,9 @@ class CheckpointJournal(Journal):
 
     def marked(self, marks: Arrays) -> None:
         self.marks.append(marks)
+
+    def sighted(self, sightings: Arrays) -> None:
+        self.sightings.append(sightings)
 
     def admit(self, receipts: Array, shards: Array) -> Array:
         partitions, offsets = places_of(receipts)
@@ -69,6 +74,7 @@ class CheckpointJournal(Journal):
         for batches in (self.impressions, self.marks):
             live = next((at for at, batch in enumerate(batches) if batch["time"].max() >= horizon), len(batches))
             del batches[:live]
+        self.sightings = [batch for batch in self.sightings if needed_until(batch).max() >= horizon]
 
     @staticmethod
     def _identities(receipts: Array, shards: Array) -> Array:

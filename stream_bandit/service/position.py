@@ -31,6 +31,14 @@ class Position:
     # The receipts of the clicks from `clicks_resume` on that this shard has counted already.
     claimed: Array = field(default_factory=lambda: np.empty(0, np.int64))
     answered: Arrays = field(default_factory=dict)
+    renders_read: list[int] = field(default_factory=list)
+    renders_resume: list[int] = field(default_factory=list)
+
+    def offsets(self, role: Role) -> tuple[list[int], list[int]]:
+        """The read and resume offsets of clicks or renders, to be changed in place."""
+        if role == "renders":
+            return self.renders_read, self.renders_resume
+        return self.clicks_read, self.clicks_resume
 
     def to_bytes(self) -> bytes:
         notes = {name: value for name, value in vars(self).items() if name not in ("claimed", "answered")}

@@ -21,9 +21,10 @@ from stream_bandit.service.broker import Messages
 from stream_bandit.service.capture import record_positions
 from stream_bandit.service.feed import Feed
 from stream_bandit.service.position import Position, Resumption
-from stream_bandit.service.segments import from_segments
+from stream_bandit.service.segments import Restored, from_segments
 from stream_bandit.service.tenure import Tenure
 from stream_bandit.service.watermark import Watermark
+from stream_bandit.settings import Role
 from stream_bandit.store import News, Store, StoredShard
 
 log = structlog.get_logger()
@@ -35,7 +36,7 @@ class _SavedState:
 
     arrays: Arrays
     notes: dict[str, Any]
-    impressions: list[Arrays]
+    restored: Restored
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,15 @@ def _position_of(stored: StoredShard) -> Position:
     if stored.checkpoint is not None:
         return position
     # A new shard has no impressions, so it needs no clicks from before it appeared.
-    return Position({"clicks": position.topic_ids.get("clicks", "")}, clicks_resume=position.clicks_resume)
+    topic_ids = {role: topic_id for role, topic_id in position.topic_ids.items() if role in ("clicks", "renders")}
+    return Position(topic_ids, clicks_resume=position.clicks_resume, renders_resume=position.renders_resume)
 
 
 def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
     """Steps 3 and 4. If this raises, the tenure is no longer whole."""
     if loaded.evidence is None:
-        tenure.clicks.follow(resumption.extents["clicks"])
+        for feed in tenure.events:
+            feed.follow(resumption.extents[feed.role])
         record_positions(tenure)
     else:
         tenure.extents = resumption.extents
@@ -92,9 +95,10 @@ def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
     _restore(tenure, loaded)
     tenure.epochs.update(loaded.epochs)
     tenure.positions.update(loaded.positions)
-    for position in loaded.positions.values():
-        _resume_clicks(position, resumption)
-    tenure.clicks.start(tenure.positions)
+    for feed in tenure.events:
+        for position in loaded.positions.values():
+            _resume_events(feed.role, position, resumption)
+        feed.start(tenure.positions)
     _replay(tenure, loaded.positions, resumption)
 
     extent, offsets = resumption.extents["requests"], {}
@@ -107,7 +111,7 @@ def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
             "requests", shard, position.requests, position.topic_ids.get("requests"), known
         )
     tenure.requests.assign(offsets)
-    tenure.watermark = Watermark(tenure.bandit, tenure.requests, tenure.clicks, tenure.around.clock.elapsed_ms())
+    tenure.watermark = Watermark(tenure.bandit, tenure.requests, tenure.events, tenure.around.clock.elapsed_ms())
 
 
 def _resume_catalog(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
@@ -134,23 +138,33 @@ def _restore(tenure: Tenure, loaded: Loaded) -> None:
         progress = section(state.arrays, "join")
         # Its impressions must stay open until its own clicks have been read.
         bandit.advance(min(bandit.join.clicks_through, int(progress["clicks_through"])))
-        while state.impressions:
-            batch = state.impressions.pop(0)
+        bandit.settle()
+        impressions, sightings, terms = state.restored
+        for table in terms:
+            bandit.catalog.terms.numbers(table)
+        for batch in sightings:
+            bandit.gate.sightings.append({**batch, "ad": bandit.catalog.slots_of_keys(batch["ad"])})
+        while impressions:
+            batch = impressions.pop(0)
+            if "terms" in batch:
+                batch["terms"] = bandit.catalog.terms.numbers_of_keys(batch["terms"])
             batch["ad"] = bandit.catalog.slots_of_keys(batch["ad"])
             bandit.join.adopt(batch, progress["cutoffs"], progress["gaps"])
 
 
-def _resume_clicks(position: Position, resumption: Resumption) -> None:
-    topic_id = position.topic_ids.get("clicks")
-    read, resume = dict(enumerate(position.clicks_read)), dict(enumerate(position.clicks_resume))
-    position.clicks_read, position.clicks_resume = [], []
-    for partition, start in enumerate(resumption.extents["clicks"].starts):
-        if resumption.is_replaced("clicks", partition, read.get(partition), topic_id):
+def _resume_events(role: Role, position: Position, resumption: Resumption) -> None:
+    topic_id = position.topic_ids.get(role)
+    new_read, new_resume = position.offsets(role)
+    # Without an id, the offsets are from before the topic was last switched off.
+    read, resume = (dict(enumerate(offsets if topic_id else [])) for offsets in (new_read, new_resume))
+    del new_read[:], new_resume[:]
+    for partition, start in enumerate(resumption.extents[role].starts):
+        if resumption.is_replaced(role, partition, read.get(partition), topic_id):
             resume.pop(partition, None)
-            position.claimed = position.claimed[:0]
-        position.clicks_resume.append(max(start, resume.get(partition, start)))
-        next_offset = resumption.offset("clicks", partition, read.get(partition), topic_id)
-        position.clicks_read.append(max(next_offset, position.clicks_resume[-1]))
+            if role == "clicks":
+                position.claimed = position.claimed[:0]
+        new_resume.append(max(start, resume.get(partition, start)))
+        new_read.append(max(resumption.offset(role, partition, read.get(partition), topic_id), new_resume[-1]))
 
 
 def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumption) -> None:
@@ -177,6 +191,7 @@ def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumpti
         slots = np.append(bandit.catalog.slots_of(ad_ids.dictionary.to_pylist()), NO_AD).astype(np.int32)
         reasons = pc.index_in(records["reason"], pa.array(REASON_NAMES)).fill_null(0).to_numpy().astype(np.int8)
         choices = Choices(slots[ad_ids.indices.fill_null(-1).to_numpy()], records["propensity"].to_numpy(), reasons)
+        choices = choices._replace(terms=wire.terms_of(records, bandit.catalog.terms))
         bandit.replay(requests.take(rows), choices.take(rows))
 
     ends = resumption.extents["decisions"].ends

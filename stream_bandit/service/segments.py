@@ -1,6 +1,7 @@
 """Open impressions as stored: for each shard, one segment a checkpoint, holding only what is new."""
 
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,18 @@ from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine.impressions import take_impressions
+from stream_bandit.engine.rules.caps import needed_until
+from stream_bandit.engine.rules.terms import Terms
 
 _ROWS_PER_BATCH = 500_000
+
+
+class Restored(NamedTuple):
+    """The "ad" and "terms" columns hold keys. `terms` spells out the latter."""
+
+    impressions: list[Arrays]
+    sightings: list[Arrays]
+    terms: list[Arrays]
 
 
 def _runs(batches: list[Arrays]) -> Iterator[Arrays]:
@@ -20,8 +31,21 @@ def _runs(batches: list[Arrays]) -> Iterator[Arrays]:
     for end, batch in enumerate(batches, 1):
         rows += len(batch["key"])
         if rows >= _ROWS_PER_BATCH or end == len(batches):
-            yield concatenate(batches[start:end])
+            yield _joined(batches[start:end])
             start, rows = end, 0
+
+
+def _joined(batches: list[Arrays]) -> Arrays:
+    """A segment whose impressions were all free has no "terms" column."""
+    if any("terms" in batch for batch in batches):
+        batches = [b if "terms" in b else {**b, "terms": np.zeros(len(b["key"]), np.uint64)} for b in batches]
+    return concatenate(batches)
+
+
+def _with_terms(impressions: Arrays, terms: Terms) -> dict[str, Arrays]:
+    if not (numbers := impressions.pop("terms")).any():
+        return {"impressions": impressions}
+    return {"impressions": {**impressions, "terms": terms.keys[numbers]}, "terms": terms.export(np.unique(numbers))}
 
 
 def _rows_by_shard(batch: Arrays, shards: Collection[int]) -> Iterator[tuple[int, Array]]:
@@ -33,7 +57,12 @@ def _rows_by_shard(batch: Arrays, shards: Collection[int]) -> Iterator[tuple[int
 
 
 def to_segments(
-    impressions: list[Arrays], marks: list[Arrays], ad_keys: Array, shards: Collection[int]
+    impressions: list[Arrays],
+    marks: list[Arrays],
+    sightings: list[Arrays],
+    ad_keys: Array,
+    terms: Terms,
+    shards: Collection[int],
 ) -> list[tuple[int, int, bytes]]:
     """Each segment's shard, newest time and bytes. Ads are stored by key, since slots differ between workers."""
     parts: list[tuple[int, str, Arrays]] = []
@@ -47,12 +76,23 @@ def to_segments(
         own = bundles.setdefault(shard, [{}])
         if kind in own[-1]:
             own.append({})
-        own[-1][kind] = part
+        own[-1].update(_with_terms(part, terms) if kind == "impressions" else {kind: part})
     segments = []
     for shard, own in bundles.items():
-        newest = max(int(part["time"].max()) for bundle in own for part in bundle.values())
+        newest = max(int(part["time"].max()) for bundle in own for part in bundle.values() if "time" in part)
         # The time is part of a segment's key, so the pieces of a long one each take the next millisecond.
         segments += [(shard, newest + at, pack(nest(**bundle))) for at, bundle in enumerate(own)]
+    # Frequency caps outlast the click window, so these have segments of their own, dated by when they can go.
+    taken = {segment[:2] for segment in segments}
+    for batch in _runs(sightings):
+        batch["ad"] = ad_keys[batch["ad"]]
+        for shard, rows in _rows_by_shard(batch, shards):
+            part = take(batch, rows)
+            until = int(needed_until(part).max())
+            while (shard, until) in taken:
+                until += 1
+            taken.add((shard, until))
+            segments.append((shard, until, pack(nest(sightings=part))))
     return segments
 
 
@@ -61,21 +101,24 @@ def _identities(batch: Arrays) -> Array:
     return identities
 
 
-def from_segments(segments: Iterable[bytes], horizon: int) -> list[Arrays]:
-    """The impressions from the horizon on, with their marks, in batches whose "ad" column holds keys."""
+def from_segments(segments: Iterable[bytes], horizon: int) -> Restored:
+    """The impressions from the horizon on, with their marks, and what frequency caps still need."""
     batches: list[Arrays] = []
     pending: list[Arrays] = []
     marks: list[Arrays] = []
+    sightings: list[Arrays] = []
+    terms: list[Arrays] = []
     rows = 0
     for data in segments:
         arrays, _ = unpack(data)
-        if part := section(arrays, "marks"):
-            marks.append(part)
+        for name, parts in (("marks", marks), ("sightings", sightings), ("terms", terms)):
+            if part := section(arrays, name):
+                parts.append(part)
         if part := section(arrays, "impressions"):
             pending.append(part)
             rows += len(part["key"])
         if rows >= _ROWS_PER_BATCH:
-            batches.append(concatenate(pending))
+            batches.append(_joined(pending))
             pending, rows = [], 0
     batches += _runs(pending)
 
@@ -90,4 +133,4 @@ def from_segments(segments: Iterable[bytes], horizon: int) -> list[Arrays]:
     for at, batch in enumerate(batches):
         if batch["time"].min() < horizon:
             batches[at] = take_impressions(batch, np.flatnonzero(batch["time"] >= horizon))
-    return batches
+    return Restored(batches, list(_runs(sightings)), [concatenate(terms)] if terms else [])

@@ -5,6 +5,7 @@ All of it can be rebuilt from the checkpoints and the decisions topic, so on any
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +20,15 @@ from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.service.answered import Answered
 from stream_bandit.service.broker import Broker, Clock, Extent, Messages
 from stream_bandit.service.catalog_feed import CatalogFeed
-from stream_bandit.service.click_feed import ClickFeed
+from stream_bandit.service.click_feed import ClickFeed, EventFeed
 from stream_bandit.service.feed import Feed
 from stream_bandit.service.journal import CheckpointJournal
+from stream_bandit.service.key_check import KeyCheck
+from stream_bandit.service.leasing import AwaitingLease, Leasing
 from stream_bandit.service.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import Position
+from stream_bandit.service.render_feed import RenderFeed
 from stream_bandit.service.replies import Replies
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role, Settings
@@ -32,6 +36,7 @@ from stream_bandit.store import News
 
 _REASONS = pa.array(REASON_NAMES, pa.string())
 _ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
+_LEASE_WAIT_S = 0.002
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Tenure:
         self.outbox = Outbox(settings, broker, bandit.counts, around.monitor)
         self.replies = Replies(broker, codec, self.outbox, around.monitor)
         self.answered = Answered()
+        self.leasing = Leasing(bandit, clock)
+        self._key_check = KeyCheck(settings.topic("requests"))
         self.epochs: dict[int, int] = {}
         self.positions: dict[int, Position] = {}
         self.extents: dict[Role, Extent] = {}
@@ -66,25 +73,34 @@ class Tenure:
         size = settings.batch_size
         self.catalog = CatalogFeed(broker.reader("catalog"), bandit.catalog, codec, self.outbox, size)
         self.clicks = ClickFeed(broker.reader("clicks"), bandit, self.journal, codec, self.outbox, clock, size)
+        self.events: list[EventFeed] = [self.clicks]
+        if settings.renders:
+            self.events += [RenderFeed(broker.reader("renders"), bandit, self.journal, codec, self.outbox, clock, size)]
         self.requests = Feed(broker.reader("requests"), self._answer, size)
-        self.watermark = Watermark(bandit, self.requests, self.clicks, clock.elapsed_ms())
+        self.watermark = Watermark(bandit, self.requests, self.events, clock.elapsed_ms())
 
     @property
     def feeds(self) -> dict[Role, Feed]:
-        return {"catalog": self.catalog, "clicks": self.clicks, "requests": self.requests}
+        return {"catalog": self.catalog, **{feed.role: feed for feed in self.events}, "requests": self.requests}
 
     def step(self, wait_s: float) -> None:
         """Answer one batch of requests, waiting up to so long for it."""
         now, size = self.around.clock.elapsed_ms(), self.around.settings.batch_size
         self.catalog.pump()
-        # Clicks that are held because their requests are behind must not push each other out.
-        crowded = len(self.bandit.join.held) + size > limits.MAX_HELD_EVENTS
-        paused = crowded and not self.watermark.requests_are_current(now)
-        drained = not paused and self.clicks.pump() < size
+        drained = True
+        for feed in self.events:
+            # Events that are held because their requests are behind must not push each other out.
+            crowded = len(feed.held) + size > limits.MAX_HELD_EVENTS
+            paused = crowded and not self.watermark.requests_are_current(now)
+            drained &= not paused and feed.pump() < size
         self.watermark.advance(now, drained)
         if self.outbox.followers:
             wait_s = min(wait_s, _ACKNOWLEDGEMENT_S)
-        self.requests.pump(wait_s if drained else 0)
+        if self.leasing.holds_requests():
+            self.around.broker.poll(_LEASE_WAIT_S)
+            return
+        with suppress(AwaitingLease):
+            self.requests.pump(wait_s if drained else 0)
 
     def follow(self, extents: dict[Role, Extent], asked_at: int) -> str | None:
         """Take in a survey of the topics. If one has lost this worker's place, say which."""
@@ -93,9 +109,10 @@ class Tenure:
             if extent.topic_id != self.extents[role].topic_id or (feed is not None and feed.out_of_range):
                 return f"{self.around.settings.topic(role)} no longer has the offsets that were being read"
         self.extents = extents
-        self.clicks.follow(extents["clicks"])
+        for feed in self.events:
+            feed.follow(extents[feed.role])
         now = self.around.clock.elapsed_ms()
-        self.watermark.surveyed(asked_at, extents["requests"].ends, extents["clicks"].ends, now)
+        self.watermark.surveyed(asked_at, extents, now)
         return None
 
     def learn(self, news: News) -> None:
@@ -116,9 +133,12 @@ class Tenure:
         self.answered.by_shard(self.requests.next_offsets)
         impressions = self.bandit.join.impressions
         impressions.keep(np.isin(impressions["shard"], list(self.epochs)))
+        sightings = self.bandit.gate.sightings
+        sightings.keep(np.isin(sightings.contents()["shard"], list(self.epochs)))
         if 0 in shards:
             self.catalog.unsaved = None
-            self.clicks.stop_counting()
+            for feed in self.events:
+                feed.stop_counting()
 
     def close(self) -> None:
         for feed in self.feeds.values():
@@ -136,6 +156,9 @@ class Tenure:
         if len(rows):
             produced_at = messages.timestamps()[rows]
             self._mark_stale(requests, records, produced_at, now)
+            if bandit.catalog.ruled:
+                self.leasing.require(requests.time[~requests.stale])
+                self._check_keys(messages, rows, requests, records)
             choices = bandit.decide(requests)
             epochs = np.zeros(max(self.epochs) + 1, np.int64)
             epochs[list(self.epochs)] = list(self.epochs.values())
@@ -150,6 +173,7 @@ class Tenure:
                 epoch=epochs[requests.shard],
                 request_offset=messages.offsets[rows],
                 catalog_offset=self.catalog.applied,
+                **wire.rule_columns(choices, bandit.catalog.terms),
             )
             keys = records["request_id"].cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
             self.outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
@@ -160,6 +184,12 @@ class Tenure:
                 self.watermark.served(latest, around.clock.elapsed_ms())
         bandit.counts["tombstones"] += len(messages) - len(decoded.rows) - len(decoded.rejected)
         self.outbox.set_aside("requests", messages, decoded.rejected)
+
+    def _check_keys(self, messages: Messages, rows: Array, requests: Requests, records: pa.RecordBatch) -> None:
+        rules, now = self.bandit.current_chooser().rules, self.around.clock.elapsed_ms()
+        if rules and rules.capped.any() and len(self.extents["requests"].ends) > 1:
+            unkeyed = self._key_check.count_unkeyed(messages, rows, requests.user, records["user_id"], now)
+            self.bandit.counts["unkeyed_requests"] += unkeyed
 
     def _mark_stale(self, requests: Requests, records: pa.RecordBatch, produced_at: Array, now: int) -> None:
         if deadline_ms := self.around.settings.deadline_s * 1000:

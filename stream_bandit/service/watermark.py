@@ -1,11 +1,15 @@
 """Works out how far clicks are known in event time, from offsets, so that lag never looks like silence."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stream_bandit.engine.bandit import HOLD_MS, Bandit
 from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.service.broker import Extent
+from stream_bandit.service.click_feed import EventFeed
 from stream_bandit.service.feed import Feed
+from stream_bandit.settings import Role
 
 _CURRENT_MS = 3_000
 _MOST_PROBES = 4096
@@ -40,9 +44,9 @@ class _Probes:
 class Watermark:
     """Replaced whenever the worker gains shards, since the feeds then go back."""
 
-    def __init__(self, bandit: Bandit, requests: Feed, clicks: Feed, now: int) -> None:
+    def __init__(self, bandit: Bandit, requests: Feed, events: Sequence[EventFeed], now: int) -> None:
         self._bandit, self._request_feed = bandit, requests
-        self._requests, self._clicks = _Probes(requests), _Probes(clicks)
+        self._requests, self._events = _Probes(requests), {feed: _Probes(feed) for feed in events}
         self._latest_by_shard: dict[int, int] = {}
         self._served_at = now
 
@@ -50,22 +54,25 @@ class Watermark:
         self._latest_by_shard.update(latest_by_shard)
         self._served_at = now
 
-    def surveyed(self, asked_at: int, request_ends: list[int], click_ends: list[int], now: int) -> None:
+    def surveyed(self, asked_at: int, extents: dict[Role, Extent], now: int) -> None:
         event_time = self._event_time(now) - (now - asked_at)
-        self._requests.add(_Probe(asked_at, event_time, request_ends))
-        self._clicks.add(_Probe(asked_at, event_time, click_ends))
+        self._requests.add(_Probe(asked_at, event_time, extents["requests"].ends))
+        for feed, probes in self._events.items():
+            probes.add(_Probe(asked_at, event_time, extents[feed.role].ends))
 
     def requests_are_current(self, now: int) -> bool:
         return self._requests.is_current(now)
 
     def advance(self, now: int, clicks_drained: bool) -> None:
         event_time = self._event_time(now)
-        if not (self._clicks.is_current(now) and clicks_drained):
-            proven = self._clicks.passed.event_time if self._clicks.passed else BEFORE_TIME
-            event_time = max(self._bandit.join.clicks_through, min(event_time, proven))
+        for probes in self._events.values():
+            if not (probes.is_current(now) and clicks_drained):
+                proven = probes.passed.event_time if probes.passed else BEFORE_TIME
+                event_time = max(self._bandit.join.clicks_through, min(event_time, proven))
         self._bandit.advance(event_time)
         if self._requests.passed is not None:
-            self._bandit.join.held.release(self._requests.passed.asked_at - HOLD_MS)
+            for feed in self._events:
+                feed.held.release(self._requests.passed.asked_at - HOLD_MS)
 
     def _event_time(self, now: int) -> int:
         """The requests' own time, which runs on while they are quiet and waits for a shard that is behind."""

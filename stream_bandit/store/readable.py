@@ -10,11 +10,11 @@ from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine import report
 from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
-from stream_bandit.evidence.ledger import IMPRESSIONS
+from stream_bandit.evidence.ledger import IMPRESSIONS, SPEND
 from stream_bandit.store.database import upsert
 from stream_bandit.store.tables import ads, arms, deployments, totals
 
-_ARM_SUMS = ("impressions", "clicks", "learned_clicks", "exposure")
+_ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure")
 
 
 class ReadableRows:
@@ -25,12 +25,13 @@ class ReadableRows:
         change = Ledger()
         change.merge({name: array for name, array in evidence.items() if name.startswith(("ads/", "books/"))})
         keys = np.union1d(change.ads.keys, change.books.keys)
-        books, learned = change.books.get(keys).round().astype(np.int64), change.ads.get(keys)
+        books, learned = change.books.get(keys)[:, :SPEND].round().astype(np.int64), change.ads.get(keys)
         columns = {
             "ad_key": keys.view(np.int64).tolist(),
             "ad_id": [ad_ids.get(key) for key in keys.tolist()],
             "impressions": books[:, IMPRESSIONS].tolist(),
             "clicks": books[:, CLICKS].tolist(),
+            "spend_nanos": change.books.get(keys)[:, SPEND].tolist(),
             "learned_clicks": learned[:, CLICKS].tolist(),
             "exposure": learned[:, EXPOSURE].tolist(),
         }
@@ -63,7 +64,12 @@ class ReadableRows:
 
     def totals(self) -> dict[str, int]:
         counts = self.counts()
-        return {**report.totals(counts), **{name: counts.get(name, 0) for name in ("dead_letters", "tombstones")}}
+        warnings = {name: counts[name] for name in ("unkeyed_requests", "caps_full") if counts.get(name)}
+        return {
+            **report.totals(counts),
+            **warnings,
+            **{name: counts.get(name, 0) for name in ("dead_letters", "tombstones")},
+        }
 
     def arms(self) -> list[dict[str, Any]]:
         rows = self._select(arms, "ad_key", "ad_id", *_ARM_SUMS)
@@ -72,7 +78,7 @@ class ReadableRows:
         nothing = (0,) * len(_ARM_SUMS)
         sums = np.array([by_key.get(key, nothing) for key in keys_of(ad_ids).view(np.int64).tolist()], float)
         sums = sums.reshape(-1, len(_ARM_SUMS))
-        return report.arms(ad_ids, sums[:, :2], sums[:, 2], sums[:, 3])
+        return report.arms(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
 
     def _ours(self, table: sa.Table) -> sa.ColumnElement[bool]:
         return table.c.deployment == self._deployment

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stream_bandit.columns.kernel import Arrays
+from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.errors import StreamBanditError
 
 
@@ -35,6 +36,7 @@ class Checkpoint:
     counts: dict[str, int]
     catalog: dict[str, dict[str, Any] | None]  # None removes the ad
     catalog_position: tuple[str, int] | None  # topic id and next offset, from the owner of shard 0 only
+    lease_claim: LeaseClaim | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class News:
     seq: int
     parts: list[Arrays]
     complete: bool  # the parts sum to all the evidence there is, the reader's own included
+    lease: Arrays | None = None  # granted to the checkpoint that was saved
 
 
 @dataclass(frozen=True)

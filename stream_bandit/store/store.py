@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
 import sqlalchemy as sa
 
+from stream_bandit.columns.bundle import pack, unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine import report
 from stream_bandit.store.database import Database, upsert
@@ -68,12 +70,13 @@ class Store:
             self._lock(connection)
             if not self._fence(connection, checkpoint):
                 self._write(connection, checkpoint)
+            lease = self._lease(connection, checkpoint, seen)
         with self._database.transaction() as connection:
             log = EvidenceLog(connection, self._deployment)
             news = log.since(seen, checkpoint.token)
             if log.needs_base(news.seq):
                 log.compact(news.seq, checkpoint.time)
-            return news
+            return replace(news, lease=lease)
 
     def news(self, seen: int | None) -> News:
         with self._database.transaction() as connection:
@@ -90,6 +93,14 @@ class Store:
         """The checkpointed ads by id, and the offset in the catalog topic from which to read on."""
         with self._database.transaction() as connection:
             return ReadableRows(connection, self._deployment).catalog()
+
+    def newest_state(self) -> bytes | None:
+        """That of the latest checkpoint of any worker."""
+        pointed_to = sa.and_(self._ours(shards), shards.c.checkpoint == checkpoints.c.token)
+        query = sa.select(checkpoints.c.state).join(shards, pointed_to).where(self._ours(checkpoints))
+        with self._database.transaction() as connection:
+            state: bytes | None = connection.scalar(query.order_by(shards.c.checkpointed_at.desc()).limit(1))
+            return state
 
     def ad_ids(self) -> list[str]:
         with self._database.transaction() as connection:
@@ -141,6 +152,20 @@ class Store:
         if lost := [own.shard for own in checkpoint.shards if getattr(rows.get(own.shard), "epoch", 0) != own.epoch]:
             raise Fenced(f"Another worker has claimed shards {lost}.")
         return any(row.checkpoint == checkpoint.token for row in rows.values())
+
+    def _lease(self, connection: sa.Connection, checkpoint: Checkpoint, seen: int) -> Arrays | None:
+        """Grant the checkpoint its lease, once. A dead worker's lease goes with its row, when no shard needs that."""
+        if checkpoint.lease_claim is None:
+            return None
+        rows = sa.select(*checkpoints.c["token", "lease"]).where(self._ours(checkpoints))
+        leases = {row.token: unpack(row.lease)[0] for row in connection.execute(rows) if row.lease}
+        if checkpoint.token in leases:
+            return leases[checkpoint.token]
+        news = EvidenceLog(connection, self._deployment).since(seen, checkpoint.token)
+        lease = checkpoint.lease_claim.grant(news.parts, news.complete, leases.values())
+        own = checkpoints.update().where(self._ours(checkpoints), checkpoints.c.token == checkpoint.token)
+        connection.execute(own.values(lease=pack(lease)))
+        return lease
 
     def _add_segments(self, connection: sa.Connection, checkpoint: Checkpoint) -> None:
         insert = upsert(connection, segments).values(deployment=self._deployment, token=checkpoint.token)

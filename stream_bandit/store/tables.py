@@ -32,7 +32,10 @@ shards = _table(
 )
 # What a worker's shards share. A row lives for as long as a shard points to it.
 checkpoints = _table(
-    "checkpoints", Column("token", Text, primary_key=True), Column("state", LargeBinary, nullable=False)
+    "checkpoints",
+    Column("token", Text, primary_key=True),
+    Column("state", LargeBinary, nullable=False),
+    Column("lease", LargeBinary),  # the most that its worker may use of each limit after this checkpoint
 )
 # The impressions and marks that a shard gained between two checkpoints. Written once, deleted on expiry.
 segments = _table(
@@ -61,4 +64,5 @@ arms = _table(
     Column("clicks", BigInteger, nullable=False),
     Column("learned_clicks", Double, nullable=False),
     Column("exposure", Double, nullable=False),
+    Column("spend_nanos", Double, nullable=False, server_default="0"),
 )

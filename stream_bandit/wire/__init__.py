@@ -3,5 +3,18 @@
 from stream_bandit.wire.codec import Codec, Decoded, decode, encode
 from stream_bandit.wire.records import decision_records, requests_of, to_dicts
 from stream_bandit.wire.registry import RegistryUnavailable
+from stream_bandit.wire.rules import held_back_of, rule_columns, terms_of
 
-__all__ = ["Codec", "Decoded", "RegistryUnavailable", "decision_records", "decode", "encode", "requests_of", "to_dicts"]
+__all__ = [
+    "Codec",
+    "Decoded",
+    "RegistryUnavailable",
+    "decision_records",
+    "decode",
+    "encode",
+    "held_back_of",
+    "requests_of",
+    "rule_columns",
+    "terms_of",
+    "to_dicts",
+]

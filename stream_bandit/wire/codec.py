@@ -118,8 +118,9 @@ class Codec:
     def requests(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Requests]:
         return _usable(self.decode("request", values, now_ms), requests_of)
 
-    def clicks(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Clicks]:
-        return _usable(self.decode("click", values, now_ms), clicks_of)
+    def clicks(self, values: Sequence[bytes | None], now_ms: int | None, kind: str = "click") -> tuple[Decoded, Clicks]:
+        """Renders have the same fields, and are read as the kind "render"."""
+        return _usable(self.decode(kind, values, now_ms), clicks_of)
 
     def _by_writer(
         self, kind: str, values: Sequence[bytes | None], rejected: list[tuple[int, str]]

@@ -27,11 +27,14 @@ def clicks_of(records: pa.RecordBatch) -> Clicks:
 
 
 def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
-    """The requests' own columns, then the given ones: each a NumPy or Arrow array, or one value for all."""
+    """The requests' own columns, then the given ones: each a NumPy or Arrow array, or one value for all.
+
+    A field that has a default may be left out.
+    """
     schema = own_schema("decision").arrow
     arrays = request_records.columns
     for field in list(schema)[len(arrays) :]:
-        value = columns[field.name]
+        value = columns[field.name] if field.name in columns else own_schema("decision").fields[field.name]["default"]
         if isinstance(value, pa.Array):
             arrays.append(value if value.type == field.type else value.cast(field.type))
         elif isinstance(value, np.ndarray | list):

@@ -15,7 +15,14 @@ from stream_bandit.wire.plain import PARSE_ERRORS, plain_schema
 
 Schema: TypeAlias = dict[str, Any]
 
-ROLE_OF_KIND = {"ad": "catalog", "request": "requests", "decision": "decisions", "click": "clicks", "reply": "replies"}
+ROLE_OF_KIND = {
+    "ad": "catalog",
+    "request": "requests",
+    "decision": "decisions",
+    "click": "clicks",
+    "render": "renders",
+    "reply": "replies",
+}
 
 
 class OwnSchema:

@@ -1,0 +1,76 @@
+"""`stream-bandit why`."""
+
+import time
+from contextlib import closing
+from typing import Annotated, Any
+
+import typer
+from pydantic import TypeAdapter, ValidationError
+
+from stream_bandit.cli.options import with_settings
+from stream_bandit.cli.request import Candidates, Context, Exclude, Placement, UserId
+from stream_bandit.cli.sources import parse_pairs
+from stream_bandit.cli.terminal import AsJson, print_json, print_table, say
+from stream_bandit.engine.inputs import refuse_faults, requests_from
+from stream_bandit.engine.rules.fields import Instant
+from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.service.sample import explain_sample
+from stream_bandit.settings import Settings
+from stream_bandit.store import Store
+
+
+@with_settings("database")
+def why(
+    settings: Settings,
+    placement: Placement = "default",
+    user_id: UserId = None,
+    context: Context = None,
+    number: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A quantity. Repeatable.")] = None,
+    candidate: Candidates = None,
+    exclude: Exclude = None,
+    at: Annotated[
+        str | None, typer.Option(help="The request's time, as in 2025-07-01T09:30:00Z. By default now.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """For a sample request, list each ad with the rule that excludes it, or its rate, value and probability.
+
+    It reads the last checkpoints. No request is sent, and nothing is counted.
+
+    Example: stream-bandit why --placement sidebar --context geo=de
+    """
+    settings.require("database")
+    request = requests_from(
+        "sample",
+        time.time_ns() // 10**6 if at is None else _parsed("--at", Instant, at),
+        placement,
+        user_id,
+        parse_pairs("--context", context or ()),
+        _parsed("--number", dict[str, float], parse_pairs("--number", number or ())),
+        candidate,
+        exclude,
+    )
+    refuse_faults(request)
+    with closing(Store(settings.database, settings.prefix)) as store:
+        store.check()
+        ads = explain_sample(store, request)
+    if as_json:
+        print_json(ads)
+    elif ads:
+        print_table(("ad", "excluded by", "rate", "value (micros)", "probability"), map(_row, ads), "<<")
+    else:
+        say("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
+
+
+def _parsed(flag: str, kind: Any, value: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise InvalidInput(f"{flag}: {explain(error)}") from None
+
+
+def _row(ad: dict[str, Any]) -> tuple[str, ...]:
+    if ad["excluded_by"]:
+        return ad["ad_id"], ad["excluded_by"], "", "", ""
+    value = "no bid" if ad["value_micros"] is None else f"{ad['value_micros']:,.1f}"
+    return ad["ad_id"], "", f"{ad['rate']:.2%}", value, f"{ad['probability']:.2%}"

@@ -1,0 +1,87 @@
+"""Frequency caps: which capped ads each user was given lately, exactly, over a sliding window."""
+
+import numpy as np
+
+from stream_bandit import limits
+from stream_bandit.columns.fifo import KeyedFifo, newest_in_chain, older_in_chain, take
+from stream_bandit.columns.hashing import MISSING
+from stream_bandit.columns.kernel import Array, Arrays, kernel
+from stream_bandit.columns.ragged import Ragged
+from stream_bandit.engine.batches import Requests
+from stream_bandit.engine.catalog import Catalog
+
+_COLUMNS = {"key": np.uint64, "time": np.int64, "window_s": np.int32, "ad": np.int32, "shard": np.int16}
+_GRACE_MS = 600_000  # for requests that arrive out of order
+_FIRST_SWEEP = 65_536
+
+
+@kernel
+def _reached(
+    chains: tuple[Array, Array, Array, int], seen: tuple[Array, Array], rules: Array, users: Array, times: Array
+) -> tuple[Array, Array]:
+    heads, links, keys, dropped = chains
+    seen_ads, seen_times = seen
+    offsets, ads = np.zeros(len(users) + 1, np.int64), [np.int32(0)][:0]
+    count, counted_for = np.zeros(len(rules), np.int64), np.full(len(rules), -1)
+    for at, user in enumerate(users):
+        row = newest_in_chain(heads, dropped, len(keys), user)
+        while row >= 0:
+            ad = seen_ads[row]
+            # Later impressions count too: a request that comes out of order falls into their windows.
+            if keys[row] == user and abs(times[at] - seen_times[row]) < 1000 * rules[ad, 1]:
+                count[ad] = count[ad] + 1 if counted_for[ad] == at else 1
+                counted_for[ad] = at
+                if count[ad] == rules[ad, 0]:
+                    ads.append(ad)
+            row = older_in_chain(links, row)
+        offsets[at + 1] = len(ads)
+    return offsets, np.array(ads, np.int32)
+
+
+def needed_until(sightings: Arrays) -> Array:
+    until: Array = sightings["time"] + 1000 * sightings["window_s"].astype(np.int64) + _GRACE_MS
+    return until
+
+
+class Sightings:
+    """A row for each time that a capped ad went to a known user."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._rows = KeyedFifo(_COLUMNS)
+        self._sweep_at, self._swept = _FIRST_SWEEP, 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def reached(self, requests: Requests) -> Ragged:
+        """For each request, the slots of the ads whose cap its user has reached."""
+        seen = self._rows["ad"], self._rows["time"]
+        return Ragged(*_reached(self._rows.chains(), seen, self._catalog.caps, requests.user, requests.time))
+
+    def note(self, users: Array, times: Array, shards: Array, ads: Array) -> Arrays:
+        """Remember those of these decisions that count toward a cap, and return them."""
+        window_s = self._catalog.caps[ads, 1]
+        decided = {"key": users, "time": times, "window_s": window_s.astype(np.int32), "ad": ads, "shard": shards}
+        sightings = take(decided, (window_s > 0) & (users != MISSING))
+        self.append(sightings)
+        return sightings
+
+    def append(self, sightings: Arrays) -> None:
+        self._rows.append(len(sightings["key"]), sightings)
+
+    def make_room(self, count: int, now: int) -> bool:
+        """Forget what no window holds any longer. False if memory is full all the same."""
+        full = len(self) + count > limits.MAX_SIGHTINGS
+        if len(self) >= self._sweep_at or (full and abs(now - self._swept) > _GRACE_MS):
+            self.keep(needed_until(self.contents()) > now)
+            self._sweep_at, self._swept = max(_FIRST_SWEEP, len(self) * 3 // 2), now
+        return len(self) + count <= limits.MAX_SIGHTINGS
+
+    def contents(self) -> Arrays:
+        return {name: self._rows[name] for name in _COLUMNS}
+
+    def keep(self, wanted: Array) -> None:
+        kept = take(self.contents(), wanted)
+        self._rows = KeyedFifo(_COLUMNS)
+        self.append(kept)
