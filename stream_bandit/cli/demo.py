@@ -18,6 +18,7 @@ from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import logs
 from stream_bandit.service.ads import publish_ads
 from stream_bandit.service.reader import Reader
+from stream_bandit.service.run import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience
 from stream_bandit.simulation.embedded import PARTITIONS, embedded_services, running_worker
@@ -28,7 +29,7 @@ _RATE = 4_000
 _REQUESTS = 30_000
 _CLICK_DELAY_S, _WINDOW_S = 0.3, 5
 # A first run spends much of its time compiling, and then sends fewer requests to end on time.
-_SENDING_ENDS_S, _LEAST_REQUESTS = 20, 8_000
+_SENDING_ENDS_S, _LEAST_REQUESTS = 18, 8_000
 _PATIENCE_S = 120
 _LAST_CLICKS_S = 0.5
 _BACKTESTED = ("random", "thompson")
@@ -68,6 +69,7 @@ def demo(
             def has_sent_enough() -> bool:
                 return traffic.sent >= (_REQUESTS if time.monotonic() < start + _SENDING_ENDS_S else _LEAST_REQUESTS)
 
+            warm_up(embedded)  # while the worker waits for its consumer group
             # One request first: a backlog built up during start-up would be answered before any click could teach.
             traffic.play(lambda: stopped() or bool(traffic.sent and traffic.is_settled), total=1)
             traffic.play(lambda: stopped() or has_sent_enough(), _REQUESTS)
