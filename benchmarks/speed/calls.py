@@ -30,7 +30,9 @@ def _calls(size, number):
 
 
 def _context(codes):
-    return {f"f{at}": [f"v{code}" for code in column] for at, column in enumerate(codes.T.tolist())}
+    """A list for each feature, or for a single request one value."""
+    columns = {f"f{at}": [f"v{code}" for code in column] for at, column in enumerate(codes.T.tolist())}
+    return columns if len(codes) > 1 else {name: value for name, [value] in columns.items()}
 
 
 def ours(policy, ads, calls, contextual):
@@ -73,7 +75,7 @@ def mabwiser(policy, ads, calls, contextual):
 
 def vowpal(ads, calls):
     model = Vowpal(ads)
-    prepared = cycle([({name: v for name, [v] in _context(codes).items()}, int(hit[0])) for _, codes, hit in calls])
+    prepared = cycle([(_context(codes), int(hit[0])) for _, codes, hit in calls])
 
     def step():
         context, click = next(prepared)

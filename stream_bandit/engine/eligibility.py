@@ -22,11 +22,10 @@ class Eligibility(NamedTuple):
 
 
 @kernel
-def _fingerprint(values: Array, salt: int) -> np.uint64:
-    total = np.uint64(0)
-    for value in values:
-        total += mix(np.uint64(np.int64(value) * 8 + salt + 16))
-    return total
+def _add_fingerprints(totals: Array, offsets: Array, values: Array, most: int, salt: int) -> None:
+    for row in range(len(totals)):
+        for at in range(offsets[row], min(offsets[row] + most, offsets[row + 1])):
+            totals[row] += mix(np.uint64(np.int64(values[at]) * 8 + salt + 16))
 
 
 @kernel
@@ -35,13 +34,10 @@ def signatures(eligibility: Eligibility, feature_offsets: Array, features: Array
     e = eligibility
     result = np.empty(len(e.audience), np.uint64)
     for row in range(len(result)):
-        start = feature_offsets[row]
-        result[row] = (
-            mix(np.uint64(e.audience[row] * 8 + e.restricted[row] + 16))
-            + _fingerprint(e.candidates[e.candidate_offsets[row] : e.candidate_offsets[row + 1]], 2)
-            + _fingerprint(e.exclude[e.exclude_offsets[row] : e.exclude_offsets[row + 1]], 3)
-            + _fingerprint(features[start : min(start + used, feature_offsets[row + 1])], 4)
-        )
+        result[row] = mix(np.uint64(e.audience[row] * 8 + e.restricted[row] + 16))
+    _add_fingerprints(result, e.candidate_offsets, e.candidates, len(e.candidates), 2)
+    _add_fingerprints(result, e.exclude_offsets, e.exclude, len(e.exclude), 3)
+    _add_fingerprints(result, feature_offsets, features, used, 4)
     return result
 
 

@@ -21,6 +21,11 @@ def _is_column(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
 
 
+def _is_plain_text(value: Any) -> bool:
+    """One short string for all rows. Its key is usually cached, which spares a small call the trip through Arrow."""
+    return type(value) is str and value.isascii() and len(value) <= 256
+
+
 def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) -> pa.Array:
     """A column of `rows` values, or of one value if that is what was given."""
     try:
@@ -47,6 +52,8 @@ def _spread(values: Array, rows: int) -> Array:
 def _keys(name: str, value: Any, rows: int) -> Array:
     if value is None:
         return np.zeros(rows, np.uint64)
+    if _is_plain_text(value):
+        return np.full(rows, key_of(value))
     return _spread(keys_of(_arrow(name, value, _TEXT, rows)), rows)
 
 
@@ -89,8 +96,11 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
     if isinstance(value, Mapping):
         names, values = np.empty((rows, len(value)), np.uint64), np.empty((rows, len(value)), dtype)
         for at, (feature, column) in enumerate(value.items()):
-            present, values[:, at] = _present_and_values(_arrow(f"{name}[{feature!r}]", column, kind, rows))
-            names[:, at] = present * key_of(str(feature))
+            if kind is _TEXT and _is_plain_text(column):
+                names[:, at], values[:, at] = key_of(str(feature)), key_of(column)
+            else:
+                present, values[:, at] = _present_and_values(_arrow(f"{name}[{feature!r}]", column, kind, rows))
+                names[:, at] = present * key_of(str(feature))
         offsets = np.arange(rows + 1) * len(value)
         return Ragged(offsets, names.reshape(-1)), Ragged(offsets, values.reshape(-1))
     is_map = isinstance(value, pa.MapArray) and value.type.item_type == kind and value.type.key_type == _TEXT

@@ -26,9 +26,10 @@ def leave_room(rows: Array, count: Array, floor: float) -> tuple[Array, Array]:
     for group in range(len(rows)):
         total = 0.0
         for entry in range(count[group]):
-            if 0 < rows[group, entry] < np.inf:
-                chance[group, entry] = rows[group, entry]
-                total += rows[group, entry]
+            share = rows[group, entry]
+            share = share if (share > 0) & (share < np.inf) else 0.0
+            chance[group, entry] = share
+            total += share
         scale = (1 - floor) / (total if total > 1 - 1e-6 else 1.0)
         for entry in range(count[group]):
             chance[group, entry] *= scale

@@ -1,6 +1,7 @@
 """Runs a worker against real services."""
 
 import gc
+import sys
 import threading
 from contextlib import ExitStack, closing
 
@@ -30,6 +31,10 @@ def serve(settings: Settings, stop: threading.Event) -> None:
         log.info("started", worker=worker.name, policy=settings.policy, window_s=settings.window_s)
         # Start-up objects live for ever, and scanning them again would stall a batch for tens of milliseconds.
         gc.freeze()
+        # A batch's messages would otherwise set off a dozen collections, none of which can free them.
+        gc.set_threshold(5 * settings.batch_size + 1000)
+        # While a checkpoint is written, the serving thread would wait 5 ms for the GIL after each call into Kafka.
+        sys.setswitchinterval(0.0002)
         worker.run(stop)
         log.info("stopped", worker=worker.name)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_bandit import limits
 from stream_bandit.columns.kernel import Array
@@ -127,32 +128,29 @@ class Codec:
     ) -> dict[tuple[Resolver, int], tuple[Array, Sequence[bytes]]]:
         most = _most_bytes(kind)
         messages = cast(Sequence[bytes], values)
-        groups: Mapping[bytes, Sequence[int]]
         if _all_alike(values, most):
-            groups = {framing.header_of(messages[0]): range(len(values))}
+            groups = {framing.header_of(messages[0]): np.arange(len(values))}
         else:
-            oversized = [row for row, value in enumerate(values) if value and len(value) > most]
-            rejected += [(row, _TOO_LARGE) for row in oversized]
-            groups = framing.rows_by_header([None if value and len(value) > most else value for value in values])
+            column = pa.array(values, pa.binary())
+            oversized = pc.binary_length(column).fill_null(0).to_numpy() > most
+            rejected += zip(oversized.nonzero()[0].tolist(), repeat(_TOO_LARGE))
+            groups = framing.rows_by_header(pc.if_else(oversized, None, column) if oversized.any() else column)
         found = defaultdict(list)
         for header, rows in groups.items():
             try:
                 found[self._writers.find(kind, header)].append(rows)
             except InvalidInput as error:
-                rejected += zip(rows, repeat(str(error)))
-        by_writer: dict[tuple[Resolver, int], tuple[Array, Sequence[bytes]]] = {}
-        for writer, lists in found.items():
-            if sum(map(len, lists)) == len(values):
-                by_writer[writer] = np.arange(len(values)), messages
-            else:
-                rows = sorted(row for rows in lists for row in rows)
-                by_writer[writer] = np.array(rows), [messages[row] for row in rows]
+                rejected += zip(rows.tolist(), repeat(str(error)))
+        by_writer = {}
+        for writer, parts in found.items():
+            rows = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
+            by_writer[writer] = rows, messages if len(rows) == len(values) else [messages[row] for row in rows.tolist()]
         return by_writer
 
 
 def _most_bytes(kind: str) -> int:
     # A decision repeats a request that may itself be at the limit, and must always be readable for recovery.
-    return 2**31 if kind == "decision" else limits.MAX_MESSAGE_BYTES
+    return 2**31 - 1 if kind == "decision" else limits.MAX_MESSAGE_BYTES
 
 
 def _all_alike(values: Sequence[Any], most_bytes: int) -> bool:

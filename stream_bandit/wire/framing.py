@@ -2,14 +2,18 @@
 
 import json
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import avro.errors
 import avro.schema
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from stream_bandit.columns.kernel import Array
 
 CONFLUENT = b"\x00"  # then the registry's schema id: 4 bytes, big-endian
 SINGLE_OBJECT = b"\xc3\x01"  # then the schema's CRC-64-AVRO fingerprint: 8 bytes, little-endian
@@ -38,12 +42,14 @@ def header_of(value: bytes) -> bytes:
     return value[: CONFLUENT_BYTES if value[:1] == CONFLUENT else SINGLE_OBJECT_BYTES]
 
 
-def rows_by_header(values: Sequence[bytes | None]) -> dict[bytes, list[int]]:
-    rows = defaultdict(list)
-    for row, value in enumerate(values):
-        if value is not None:
-            rows[header_of(value)].append(row)
-    return rows
+def rows_by_header(values: pa.BinaryArray) -> dict[bytes, Array]:
+    """The rows, in order, that share each `header_of`. Nulls are left out."""
+    rows = values.is_valid().to_numpy(zero_copy_only=False).nonzero()[0]
+    short, long = (pc.binary_slice(values, 0, size) for size in (CONFLUENT_BYTES, SINGLE_OBJECT_BYTES))
+    headers = pc.if_else(pc.starts_with(values, CONFLUENT), short, long).drop_null().dictionary_encode()
+    numbers = headers.indices.to_numpy()
+    groups = np.split(rows[numbers.argsort(kind="stable")], np.bincount(numbers).cumsum())
+    return dict(zip(headers.dictionary.to_pylist(), groups, strict=False))
 
 
 def fault_of(header: bytes) -> str | None:
