@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench regret faults constraints
+.PHONY: demo test lint bench regret faults installs constraints
 
 demo: .venv/has-product
 	$(BIN)/stream-bandit demo $(ARGS)
@@ -25,6 +25,9 @@ regret: .venv/has-dev .venv/has-peers
 
 faults: .venv/has-dev
 	$(BIN)/python -m tests.faults $(ARGS)
+
+installs: .venv/has-dev
+	$(BIN)/pytest tests/install/check_install.py $(ARGS)
 
 # Pins what is installed now.
 constraints: .venv/has-dev .venv/has-peers
