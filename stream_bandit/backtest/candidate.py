@@ -13,6 +13,7 @@ from stream_bandit.engine.eligibility import Eligibility, is_eligible
 from stream_bandit.engine.odds import Odds, chances_of, draw
 from stream_bandit.policies import parse_policy
 from stream_bandit.policies.fixed import Fixed
+from stream_bandit.policies.random import Random
 
 # Keeps our draws apart from those of a logging run that had the same seed.
 _STREAM = 0xBAC
@@ -55,6 +56,7 @@ class Candidate:
     def __init__(self, name: str, log: Log, options: Options) -> None:
         policy = parse_policy(name)
         self.name = name
+        self._learns = not isinstance(policy, Fixed | Random)
         self.only_ad = policy.ad if isinstance(policy, Fixed) else None
         # "Always this ad" means always, unless a floor was asked for.
         self._floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
@@ -92,7 +94,8 @@ class Candidate:
         weight, reward = chance / propensity, (step.click_time != NEVER) * 1.0
         # It learns from a row with probability min(1, weight). So it sees no more of an ad than it would have
         # shown by itself, and pays for its own exploration; and the logging policy itself would see every row.
-        seen = np.flatnonzero(self.rng.random(rows) < weight)
-        learner.show(step, features, seen, step.ad, np.minimum(chance, propensity), step.click_time)
+        if self._learns:
+            seen = np.flatnonzero(self.rng.random(rows) < weight)
+            learner.show(step, features, seen, step.ad, np.minimum(chance, propensity), step.click_time)
         robust = overall * (choices > 0) + expected + weight * (reward - overall - predicted)
         return Play(weight, reward, robust, own)

@@ -40,7 +40,7 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
     length = min(BLOCK_ROWS, max(1, _MOST_CANDIDATES_AT_ONCE // max(1, len(ad_ids))))
     done = 0
     with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
-        for step in steps_of(log, lambda _: length):
+        for step in steps_of(log, length):
             columns = {name: step.records[name] for name in FIELDS}
             columns["click"] = columns["click_time"].is_valid()
             if columns["propensity"].null_count:

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from statistics import NormalDist
 from tempfile import TemporaryDirectory
 from typing import Literal, TypeAlias
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -174,6 +175,14 @@ def _listed(names: set[str]) -> str:
     return ", ".join(name[:40] for name in sorted(names)[:30]) + (" and more" if len(names) > 30 else "")
 
 
+def _near_twins(ad_ids: list[str]) -> Iterator[str]:
+    """Ids are exact everywhere, but a pair like this is more likely a slip of the hand."""
+    first: dict[str, str] = {}
+    for ad_id in ad_ids:
+        if (twin := first.setdefault(normalize("NFKC", ad_id).casefold().strip(" ."), ad_id)) != ad_id:
+            yield f"{twin!a} and {ad_id!a} look alike, and count as two ads."
+
+
 def _looks_uneven(shown: Counter[str]) -> bool:
     """A chi-squared test at 1 in 10,000, by the cube-root approximation."""
     counts, freedom = np.array(list(shown.values())), max(1, len(shown) - 1)
@@ -196,7 +205,14 @@ def open_file(
             ad_ids = titles or sorted(reader.ads.union(reader.shown))
             catalog = CatalogHistory((-1, ad_id, parse_ad({"ad_id": ad_id})) for ad_id in ad_ids)
         shown = Counter(dict.fromkeys(titles, spool.rows)) or reader.shown
-        log = Log(path.name, spool.__iter__, spool.rows, catalog, shown, notes_of(reader.notes))
+        log = Log(
+            path.name,
+            spool.__iter__,
+            spool.rows,
+            catalog,
+            shown,
+            [*notes_of(reader.notes), *islice(_near_twins(ad_ids), 5)],
+        )
         log.timed, log.delayed, log.all_outcomes = reader.timed, reader.delayed, bool(titles)
         if layout.propensities == "uniform" and not reader.restricted and _looks_uneven(shown):
             log.doubt = "The log shows its ads too unevenly for --uniform to be true."

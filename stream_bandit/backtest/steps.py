@@ -1,6 +1,6 @@
 """Cuts a log into steps: runs of rows that a policy decides before it learns again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,7 @@ from stream_bandit.engine.batches import Requests
 from stream_bandit.engine.inputs import requests_from
 
 NEVER = np.iinfo(np.int64).max
-_SHORTEST = 4
-_GROWTH = 50  # A step adds at most a fiftieth to the rows before it.
+_SHORTEST, _LONGEST_FIRST = 4, 1024
 
 
 @dataclass(frozen=True)
@@ -53,17 +52,15 @@ def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyI
     )
 
 
-def _growing(done: int) -> int:
-    return max(_SHORTEST, done // _GROWTH)
-
-
-def steps_of(log: Log, length: Callable[[int], int] = _growing) -> Iterator[Step]:
+def steps_of(log: Log, length: int | None = None) -> Iterator[Step]:
+    """Unless `length` is given, a step adds a fiftieth to the rows before it, or is a thousandth of the log."""
+    shortest = min(max(log.rows // 1000, _SHORTEST), _LONGEST_FIRST)
     ads = KeyIndex(keys_of(log.catalog.ad_ids))
     done = 0
     for block in log.blocks():
         start = 0
         while start < len(block):
-            records = block.slice(start, length(done))
+            records = block.slice(start, length or max(shortest, done // 50))
             serial = np.arange(done, done + len(records))
             start, done = start + len(records), done + len(records)
             if "catalog_offset" not in block.schema.names:

@@ -135,7 +135,8 @@ def open_topics(
 
         def blocks() -> Iterator[pa.RecordBatch]:
             for block in joined(impressions(), rewards):
-                yield block.filter(known.holds(block["time"].to_numpy()))
+                if (wanted := known.holds(block["time"].to_numpy())).any():
+                    yield block.filter(wanted)
 
         topics.notes["Impressions left out, as their click window is still open: {}."] = counts["young"]
         expired = counts["all"] - counts["young"] - shown.total()

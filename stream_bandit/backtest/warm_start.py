@@ -15,7 +15,7 @@ def evidence_from(log: Log, options: Options, progress: Progress = no_progress) 
     """What an engine would know had it served the log. Another system's traffic stays out of counts and budgets."""
     learner, done = Learner(log, options), 0
     bandit, even = learner.bandit, 1 / len(log.catalog.ad_ids)
-    for step in steps_of(log, lambda _: BLOCK_ROWS):
+    for step in steps_of(log, BLOCK_ROWS):
         learner.reach(step)
         features, rows = bandit.encoder.encode(step.requests), np.arange(len(step))
         propensity = np.nan_to_num(step.propensity, nan=even)

@@ -56,6 +56,11 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.if_else(empty, None, cells) if empty.true_count else cells
 
 
+def _has_odd_quotes(path: Path) -> bool:
+    with pa.input_stream(path) as stream:
+        return bool(sum(block.count(b'"') for block in iter(lambda: stream.read(_BLOCK_BYTES), b"")) % 2)
+
+
 def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
     with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", newline="") as text:
         header = _find_header(list(islice(text, _HEAD_LINES)), expect)
@@ -79,7 +84,7 @@ def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
-    read = 0
+    read, last_row, last_cell = 0, 0, ""
     for batch in reader:
         for row in uneven:
             if row.number > header.row and row.text.replace(header.delimiter, "").strip():
@@ -98,3 +103,8 @@ def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
         tidy = pa.record_batch(columns, names=titles)
         if wanted.any():
             yield Chunk(tidy if wanted.all() else tidy.filter(wanted), numbers[wanted], "row")
+        if len(batch):
+            last_row, last_cell = int(numbers[-1]), batch.columns[-1][-1].as_py()
+    # Arrow lets a quote that never closes take in the rest of the file.
+    if "\n" in last_cell and _has_odd_quotes(path):
+        raise InvalidInput(f"row {last_row} opens a quote that never closes.")

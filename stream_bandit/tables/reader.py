@@ -51,7 +51,7 @@ def _open(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], None] |
         return None, read_avro(path)
     if head.startswith(b"PK\x03\x04"):
         raise InvalidInput("this is a workbook or a zip archive. Save the sheet as CSV.")
-    if _JSON_START.match(head):
+    if _JSON_START.match(head) or (head.strip() and path.suffix.lower() in (".json", ".jsonl")):
         return None, read_json(path)
     return read_delimited(path, expect), None
 

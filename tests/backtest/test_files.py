@@ -148,6 +148,11 @@ def test_unusable_log_is_refused_with_the_cause(tmp_path, text, flags, message):
         backtest(saved(tmp_path, text), *flags)
 
 
+def test_ids_that_differ_only_in_case_are_pointed_out(tmp_path):
+    result = backtest(saved(tmp_path, "ad_id,click\nshoes,0\nShoes,0\n"), "--uniform")
+    assert result["notes"] == ["'Shoes' and 'shoes' look alike, and count as two ads."]
+
+
 def test_output_never_replaces_the_log(tmp_path):
     log = saved(tmp_path, as_csv())
     with pytest.raises(InvalidInput, match="uses that file already"):

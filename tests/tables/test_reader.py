@@ -64,6 +64,7 @@ def test_a_file_with_no_rows_has_no_records(tmp_path, text):
     [
         ("ad_id,active\na,true\nb,true,extra\n", "row 3 has 3 cells"),
         ("ad_id,active\na,true\nb", "row 3 has 1 cells"),
+        ('ad_id,note\na,"new\nb,old\n', "row 2 opens a quote"),
         ("ad_id,Ad ID\na,b\n", "2 columns are named 'ad_id'"),
         ("ad_id\nhüte\n".encode("latin-1"), "not UTF-8"),
         ("ad_id\na\n".encode("utf-16"), "not UTF-8"),
