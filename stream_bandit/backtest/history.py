@@ -18,6 +18,7 @@ class CatalogHistory:
             self._changes.append((ad_id, latest.get(ad_id), ad))
             latest[ad_id] = ad
         self.ad_ids = list(latest)
+        self.has_bids = any(ad and ad.bid_micros for _, _, ad in self._changes)
 
     def move(self, catalog: Catalog, applied: int, offset: int) -> int:
         """Make a catalog that has had `applied` changes hold those before `offset`, and return their count.

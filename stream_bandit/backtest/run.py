@@ -52,6 +52,8 @@ def evaluate(log: Log, policies: Sequence[str], options: Options, progress: Prog
     notes = list(log.notes)
     if ineligible := min((candidate.ineligible for candidate in candidates), default=0):
         notes.append(f"Rows whose ad was not among the eligible ones, and so has no weight: {ineligible:,}.")
+    if log.catalog.has_bids:
+        notes.append("Some ads have bids, so policies aim at revenue. These estimates count only clicks.")
     if log.doubt:
         for finding in findings:
             finding.warnings.append(log.doubt)
