@@ -9,7 +9,7 @@ from benchmarks.speed.backlog import waiting
 from benchmarks.speed.deployment import QUIX_PYTHON
 from benchmarks.speed.traffic import Shape
 
-_WARM_UP_S, _LONGEST_S = 1.0, 5.0  # of CPU, for contenders that would take long over the whole backlog
+_WARM_UP_S, _LONGEST_S = 1.0, 3.0  # of CPU, for contenders that would take long over the whole backlog
 _POLICIES = ("auto", "thompson", "ucb1", "con-cname")
 SHAPES = {
     "standard": Shape(),
@@ -17,6 +17,8 @@ SHAPES = {
     "every context unique": Shape(unique_contexts=True),
     "30 features": Shape(features=30),
     "4 numbers too": Shape(numbers=4),
+    "all ad rules": Shape(rules=True),
+    "renders on": Shape(settings={"renders": True}),
     "Confluent framing, 3 versions mixed": Shape(registry=True),
     "1% bad messages": Shape(bad_share=0.01),
     "64 partitions": Shape(partitions=64),
