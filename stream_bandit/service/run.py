@@ -43,8 +43,11 @@ def warm_up(settings: Settings) -> None:
     """Compile the kernels before taking shards: on a first start that takes longer than requests can wait."""
     engine = Engine(settings.policy, window_s=1, seed=0)
     engine.upsert_ads([{"ad_id": "a", "features": {"kind": "a"}}, {"ad_id": "b"}])
-    for round_ in range(3):
+    ruled = {"targeting": {"round": ["3"]}, "max_impressions": 99, "frequency_cap": 1, "frequency_window_s": 60}
+    for round_ in range(4):
+        if round_ == 3:  # Rules have kernels of their own, and an ad with rules may arrive at any time.
+            engine.upsert_ads([{"ad_id": "a", **ruled}, {"ad_id": "b", **ruled}])
         ids = [f"{round_}-{number}" for number in range(8)]
         engine.observe_clicks(ids[:1], round_ * 2000)
-        engine.decide(ids, round_ * 2000, context={"round": str(round_)})
+        engine.decide(ids, round_ * 2000, user_id="u", context={"round": str(round_)})
         engine.observe_clicks(ids[1:], round_ * 2000)
