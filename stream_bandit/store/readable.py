@@ -90,7 +90,7 @@ class ReadableRows:
         """Insert rows. Where one exists, add to the `added` columns, and replace the others unless with null."""
         if not any(columns.values()):
             return
-        insert = upsert(self._connection, table).values(deployment=self._deployment)
+        insert = upsert(self._connection, table)
         new, old = insert.excluded, table.c
         changes = {
             name: old[name] + new[name] if name in added else sa.func.coalesce(new[name], old[name])
@@ -98,4 +98,15 @@ class ReadableRows:
             if not old[name].primary_key
         }
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        self._connection.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows)
+        insert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
+        if self._connection.dialect.name == "sqlite":
+            self._connection.execute(insert.values(deployment=self._deployment), rows)
+            return
+        # One statement, where one for each row would take seconds over a large catalog while holding the lock.
+        typed = (sa.column(name, old[name].type) for name in columns)
+        given = (
+            sa.func.json_to_recordset(sa.literal(rows, sa.JSON)).table_valued(*typed).render_derived(with_types=True)
+        )
+        self._connection.execute(
+            insert.from_select(["deployment", *columns], sa.select(sa.literal(self._deployment), given))
+        )
