@@ -85,7 +85,7 @@ def rewards_of(impressions: Iterable[pa.RecordBatch], clicks: Spool, window_s: f
         for records in cursor.before(before):
             batch = clicks_from(records["request_id"], records["time"], records["ad_id"])
             yield from rewards.take(join.click(batch, batch.time))
-            join.held.release(int(batch.time[-1]) - join.window_ms - HOLD_MS)
+            join.held.release(int(batch.time[-1]) - join.window.ms - HOLD_MS)
 
     for block in impressions:
         requests = requests_from(block["request_id"], block["time"])

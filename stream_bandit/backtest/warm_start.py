@@ -30,6 +30,6 @@ def evidence_from(log: Log, options: Options, progress: Progress = no_progress) 
         done += len(step)
         last = int(step.requests.time[-1])
         progress("Learning", done, log.rows)
-    learner.wait_until(last + bandit.join.window_ms)
+    learner.wait_until(last + bandit.join.window.ms)
     bandit.settle()
     return {name: sums for name, sums in bandit.ledger.contents().items() if name.rpartition("/")[0] not in RECORDS}

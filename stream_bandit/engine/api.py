@@ -95,7 +95,7 @@ class Engine:
         choices = bandit.decide(requests)
         if (choices.reason != Reason.stale.value).any():
             for held in (bandit.join.held, bandit.join.held_renders):
-                held.bring_forward(bandit.clock.now + bandit.join.window_ms)
+                held.bring_forward(bandit.clock.now + bandit.join.window.ms)
                 held.release(bandit.clock.now - HOLD_MS)
         described, rows = bandit.catalog.terms.describe(choices.terms, len(requests))
         terms = (np.array(column, object)[rows] for column in described.values())
@@ -134,7 +134,7 @@ class Engine:
         through = int(milliseconds("clicks_through", clicks_through, 1)[0])
         bandit.advance(through if bandit.follows_requests else max(through, bandit.join.clicks_through))
         for held in (bandit.join.held, bandit.join.held_renders):
-            held.release(through - bandit.join.window_ms - HOLD_MS)
+            held.release(through - bandit.join.window.ms - HOLD_MS)
 
     def arms(self) -> list[dict[str, Any]]:
         """For each ad in the catalog: ad_id, impressions, clicks, rate with its 95% interval, and spend_micros."""

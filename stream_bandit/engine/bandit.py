@@ -89,7 +89,7 @@ class Bandit:
         rewarded = self.join.click(clicks, self._stamps(clicks.time, stamp))
         if self.follows_requests and len(rewarded):
             latest = int(np.sort(rewarded)[(len(rewarded) - 1) // 2])
-            if latest <= self.clock.now + self.join.window_ms:
+            if latest <= self.clock.now + self.join.window.ms:
                 self.join.clicks_through = max(self.join.clicks_through, latest)
 
     def observe_renders(self, renders: Clicks, stamp: int | None = None) -> None:
@@ -100,8 +100,8 @@ class Bandit:
         if stamp is not None:
             return np.full(len(times), stamp)
         if self.clock.now == BEFORE_TIME:
-            return times.clip(max=np.sort(times)[(len(times) - 1) // 2] + self.join.window_ms)
-        return times.clip(self.clock.now, self.clock.now + self.join.window_ms)
+            return times.clip(max=np.sort(times)[(len(times) - 1) // 2] + self.join.window.ms)
+        return times.clip(self.clock.now, self.clock.now + self.join.window.ms)
 
     def advance(self, clicks_through: int) -> None:
         """Every click up to this time has been observed."""

@@ -6,6 +6,7 @@ from stream_bandit import limits
 from stream_bandit.columns.fifo import Fifo, KeyedFifo, newest_in_chain, older_in_chain
 from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.ragged import Ragged, gather_positions
+from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.engine.delay import STEPS
 from stream_bandit.errors import InvalidInput
 
@@ -119,6 +120,10 @@ class OpenImpressions:
 
     def __getitem__(self, column: str) -> Array:
         return self._rows[column]
+
+    @property
+    def newest(self) -> int:
+        return int(self._blocks["latest"].max(initial=BEFORE_TIME))
 
     @property
     def _skew(self) -> int:

@@ -19,9 +19,9 @@ from stream_bandit.engine.delay import LEVELS, STEPS, DelayCurve
 from stream_bandit.engine.held import HeldEvents
 from stream_bandit.engine.impressions import AWAITS_RENDER, BY_FLOOR, CLICKED, RENDERED, OpenImpressions
 from stream_bandit.engine.rules.accounts import Accounts
+from stream_bandit.engine.window import Window
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback
 
-_LEAST_GRACE_MS = 120_000
 _GAP_MEMORY_MS = 86_400_000  # past the horizon, for a shard that is adopted long after its checkpoint
 _FLOOR_COUNTS = {TRIES: "floor_impressions", CLICKS: "floor_clicks"}
 _RENDER_GRACE_MS = 60_000  # past the window, before a decision with no render gives back what it reserved
@@ -69,7 +69,7 @@ class Join:
         learn: Listener,
         accounts: Accounts,
     ) -> None:
-        self.window_ms = window_ms
+        self.window = Window(window_ms)
         self.impressions = OpenImpressions()
         self.held = HeldEvents()
         self.held_renders = HeldEvents()
@@ -86,8 +86,8 @@ class Join:
 
     @property
     def horizon(self) -> int:
-        """Impressions before this are forgotten. The grace past the window tells late clicks from orphans."""
-        return self.clicks_through - self.window_ms - max(_LEAST_GRACE_MS, self.window_ms // 4)
+        """Impressions before this are forgotten."""
+        return self.window.horizon(self.clicks_through)
 
     def open(self, impressions: Arrays) -> None:
         first = len(self.impressions)
@@ -175,7 +175,7 @@ class Join:
         return lapsed
 
     def _confirm(self, renders: Arrays, rows: Array) -> None:
-        timely = renders["time"] - self.impressions["time"][rows] <= self.window_ms
+        timely = self.window.covers(self.impressions["time"][rows], renders["time"])
         self._mark_rendered(np.unique(rows[timely & self._names_its_ad(renders, rows) & ~self._lapsed(rows)]))
 
     def _mark_rendered(self, rows: Array) -> None:
@@ -225,8 +225,7 @@ class Join:
         impressions = self.impressions
         new = self.journal.admit(clicks["receipt"], impressions["shard"][rows])
         matching = new & self._names_its_ad(clicks, rows)
-        delay = clicks["time"] - impressions["time"][rows]
-        timely = matching & (delay <= self.window_ms)
+        timely = matching & self.window.covers(impressions["time"][rows], clicks["time"])
         if self._any_render:
             timely &= ~self._lapsed(rows)
         first = np.flatnonzero(timely & (impressions["marks"][rows] & CLICKED == 0))
@@ -247,7 +246,7 @@ class Join:
             if len(ruled := self._ruled(rows)):
                 self._accounts.bill_clicks(*self._billing(ruled))
             # Clocks differ, so a click may seem to precede its request.
-            self.delays.add(marks["key"], marks["time"], np.maximum(delay[first], 0))
+            self.delays.add(marks["key"], marks["time"], np.maximum(clicks["time"][first] - marks["time"], 0))
             self._report(CLICKS, rows, np.ones(len(rows)))
         times: Array = clicks["time"][first]
         return times
@@ -269,7 +268,7 @@ class Join:
 
     def _cutoffs_by(self, delays: DelayCurve) -> Array:
         delays.update(self.clicks_through)
-        ages = np.append(delays.ages, self.window_ms + _RENDER_GRACE_MS)
+        ages = np.append(delays.ages, self.window.longest_ms(self.clicks_through) + _RENDER_GRACE_MS)
         cutoffs: Array = np.maximum(self.clicks_through - ages, BEFORE_TIME)
         return cutoffs
 

@@ -34,7 +34,7 @@ def load_ordered_state(bandit: Bandit, arrays: Arrays, notes: dict[str, Any]) ->
     if notes["policy"] == bandit.options.policy:
         bandit.memory = section(arrays, "memory")
     bandit.clock.now, bandit.clock.recent = notes["clock"]
-    bandit.schedule = FitSchedule(**{**notes["schedule"], "window_ms": bandit.join.window_ms})
+    bandit.schedule = FitSchedule(**{**notes["schedule"], "window_ms": bandit.join.window.ms})
 
 
 def to_bytes(bandit: Bandit) -> bytes:

@@ -60,6 +60,8 @@ def capture(tenure: Tenure) -> Capture:
 
     horizon, token, time = bandit.join.horizon, uuid4().hex, tenure.around.clock.now_ms()
     arrays, notes = ordered_state(bandit)
+    window = bandit.join.window
+    notes["windows"] = [(window.ms, bandit.join.impressions.newest), (window.former_ms, window.former_until)]
     state = pack(arrays, {**notes, "horizon": horizon, "options": bandit.options.model_dump()})
     ad_keys = bandit.catalog.index.keys.copy()
     terms = deepcopy(bandit.catalog.terms)

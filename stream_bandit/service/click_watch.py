@@ -25,7 +25,7 @@ class ClickWatch:
 
     def __init__(self, bandit: Bandit) -> None:
         self._bandit = bandit
-        self._silence_ms = np.clip(bandit.join.window_ms, _LEAST_SILENCE_MS, _ENOUGH_SILENCE_MS)
+        self._silence_ms = np.clip(bandit.join.window.ms, _LEAST_SILENCE_MS, _ENOUGH_SILENCE_MS)
         self._silent_since: int | None = None
         self._young: deque[tuple[int, int]] = deque()  # when, and how many impressions
         self._mature = 0  # of those shown since the last click

@@ -13,6 +13,8 @@ from stream_bandit.settings import Role, Settings
 
 log = structlog.get_logger()
 
+_REPLACED = "but the topic was deleted and created again, or cut short, or another deployment has this --prefix"
+
 
 class OffsetsLost(StreamBanditError):
     pass
@@ -71,7 +73,7 @@ class Resumption:
         if saved is None:
             return start
         if self.is_replaced(role, partition, saved, topic_id):
-            self._skip(role, partition, saved, None, "but the topic was deleted and created again, or cut short")
+            self._skip(role, partition, saved, None, _REPLACED)
             return start
         if (lost := start - saved - known) > 0:
             self._skip(role, partition, saved, lost, f"but Kafka now starts at {start}, so {lost} offsets are lost")

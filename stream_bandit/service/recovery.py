@@ -136,6 +136,8 @@ def _restore(tenure: Tenure, loaded: Loaded) -> None:
         load_ordered_state(bandit, loaded.states[0].arrays, loaded.states[0].notes)
     for state in loaded.states:
         progress = section(state.arrays, "join")
+        for window_ms, until in state.notes.get("windows", ()):
+            bandit.join.window.honour(window_ms, until)
         # Its impressions must stay open until its own clicks have been read.
         bandit.advance(min(bandit.join.clicks_through, int(progress["clicks_through"])))
         bandit.settle()

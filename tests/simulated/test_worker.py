@@ -272,3 +272,20 @@ def test_a_change_of_policy_keeps_the_evidence_and_the_open_impressions():
     assert share_of_b(world, shard=0) > 0.9
     world.run()
     world.check()
+
+
+def test_open_impressions_keep_their_window_when_it_is_shortened():
+    world = serving(window_s=1800)
+    [before] = send(world, 1)
+    world.run()
+    restart(world, window_s=10)
+    after = send(world, 6)[0]
+    world.run(600, 20_000)
+    restart(world, window_s=10)
+
+    world.click(before)
+    world.click(after)
+    world.run()
+
+    totals = world.store.status()["totals"]
+    assert (totals["clicks"], totals["late_clicks"]) == (1, 1)
