@@ -29,6 +29,8 @@ def read_ads(path: Path) -> list[Ad]:
 def _nested(row: dict[str, Any]) -> dict[str, Any]:
     """A flat file spells a map as columns such as features.colour, or as JSON in one cell."""
     record = {name: _unpacked(name, value) for name, value in row.items() if "." not in name}
+    if "ad_id" not in record:
+        raise InvalidInput("ad_id is missing: the file needs a column of that name, filled in every row")
     if unknown := sorted(record.keys() - Ad.model_fields.keys()):
         raise InvalidInput(
             f"{unknown[0]!r} is not a field. Name it features.{unknown[0]} to keep it as a feature, "

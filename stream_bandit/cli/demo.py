@@ -18,7 +18,7 @@ from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import logs
 from stream_bandit.service.ads import publish_ads
 from stream_bandit.service.reader import Reader
-from stream_bandit.service.run import warm_up
+from stream_bandit.service.warm_up import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience
 from stream_bandit.simulation.embedded import PARTITIONS, embedded_services, running_worker
@@ -42,7 +42,7 @@ def demo(
         Path | None, typer.Option(metavar="FILE", help="Where to write the report.  [default: a temporary file]")
     ] = None,
 ) -> None:
-    """Watch the real worker learn, with no Kafka or Postgres to set up.
+    """Watch the real worker learn, with nothing to set up.
 
     It runs on an embedded broker and SQLite, and touches none of your own topics or tables.
 
@@ -69,7 +69,7 @@ def demo(
             def has_sent_enough() -> bool:
                 return traffic.sent >= (_REQUESTS if time.monotonic() < start + _SENDING_ENDS_S else _LEAST_REQUESTS)
 
-            warm_up(embedded)  # while the worker waits for its consumer group
+            warm_up(embedded, rules=False)  # while the worker waits for its consumer group
             # One request first: a backlog built up during start-up would be answered before any click could teach.
             traffic.play(lambda: stopped() or bool(traffic.sent and traffic.is_settled), total=1)
             traffic.play(lambda: stopped() or has_sent_enough(), _REQUESTS)

@@ -8,9 +8,9 @@ from stream_bandit.settings import Settings
 
 @with_settings(*EVERYTHING)
 def run(settings: Settings) -> None:
-    """Answer requests and learn from clicks, until SIGTERM or Ctrl-C.
+    """Answer requests, and learn from clicks.
 
-    Start more workers with the same settings to share the load.
+    SIGTERM or Ctrl-C stops it cleanly. Start more workers with the same settings to share the load.
 
     Example: stream-bandit run --brokers localhost:9092 --database postgresql://localhost/ads
     """

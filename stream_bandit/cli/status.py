@@ -24,7 +24,9 @@ def status(
     as_json: AsJson = False,
     top: Annotated[int, typer.Option(min=1, help="How many ads the table shows. JSON has them all.")] = 50,
 ) -> None:
-    """Show totals, ads, lift and shards, as of the last checkpoints.
+    """Show totals, ads, lift and shards.
+
+    It reads the workers' last checkpoints from the database.
 
     Example: stream-bandit status --database postgresql://localhost/ads
     """

@@ -89,8 +89,10 @@ class Alarms:
     def review(self, now: Vitals) -> None:
         verdicts = {name: share.judge(now) for name, share in self._shares.items()}
         last, self._last = self._last, now
-        if now.lag.get("requests") and last.lag.get("requests") and self._is_stuck(last, now):
-            verdicts["falling_behind"] = True, {"lag": now.lag["requests"]}
+        if now.total("dead_letters", *REASONS) == last.total("dead_letters", *REASONS):
+            # With no request handled there is no latency to judge: the worker is either stuck or idle.
+            lags = [vitals.lag.get("requests", 0) for vitals in (last, now)]
+            verdicts["falling_behind"] = _verdict(all(lags), not any(lags)), {"lag": lags[-1]}
 
         if now.learning_paused:
             self._credited_when_paused = now.counts["credited"]
@@ -111,7 +113,3 @@ class Alarms:
                 log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **evidence)
             elif verdict is False and name in self.raised:
                 log.warning("alarm_cleared", alarm=name, after_s=round((now.at_ms - self.raised.pop(name)) / 1000))
-
-    @staticmethod
-    def _is_stuck(last: Vitals, now: Vitals) -> bool:
-        return now.total("dead_letters", *REASONS) == last.total("dead_letters", *REASONS)

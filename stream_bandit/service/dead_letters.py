@@ -73,8 +73,10 @@ def _fault_of(letter: DeadLetter, codec: Codec) -> str | None:
         except InvalidInput as error:
             return str(error)
         return None
-    read = codec.requests if letter.role == "requests" else codec.clicks
-    return next((cause for _, cause in read([letter.value], SystemClock().now_ms())[0].rejected), None)
+    values, now = [letter.value], SystemClock().now_ms()
+    kind = "render" if letter.role == "renders" else "click"
+    decoded, _ = codec.requests(values, now) if letter.role == "requests" else codec.clicks(values, now, kind)
+    return next((cause for _, cause in decoded.rejected), None)
 
 
 def _headers(message: Message) -> dict[str, str]:

@@ -4,7 +4,7 @@ import logging
 import sys
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor
 
 log = structlog.get_logger()
 
@@ -17,12 +17,16 @@ def configure(level: str = "info", form: str = "auto") -> None:
         plain = structlog.dev.plain_traceback
         render = [structlog.dev.ConsoleRenderer(colors=on_terminal, repr_native_str=True, exception_formatter=plain)]
     else:
-        render = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+        render = [structlog.processors.format_exc_info, _heading_first, structlog.processors.JSONRenderer()]
     structlog.configure(
         processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), *render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
     )
+
+
+def _heading_first(_logger: object, _method: str, event: EventDict) -> EventDict:
+    return {**{name: event[name] for name in ("timestamp", "level", "event")}, **event}
 
 
 class LibrdkafkaLog:

@@ -1,5 +1,6 @@
 """Reads a topic outside the workers' group, for commands that look at it once."""
 
+import time
 from collections.abc import Iterator, Mapping
 from typing import Self
 
@@ -36,8 +37,15 @@ class Reader:
 
     def spans(self) -> dict[int, tuple[int, int]]:
         """Each partition's oldest offset that is still kept, and its next one."""
-        asked = (TopicPartition(self.topic, partition) for partition in self._partitions)
-        return {at.partition: self._consumer.get_watermark_offsets(at, TIMEOUT_S) for at in asked}
+        asked, deadline = [TopicPartition(self.topic, p) for p in self._partitions], time.monotonic() + 2 * TIMEOUT_S
+        while True:
+            try:
+                return {at.partition: self._consumer.get_watermark_offsets(at, TIMEOUT_S) for at in asked}
+            except KafkaException as error:
+                # A partition has no leader for a moment after it is created or moved.
+                if time.monotonic() > deadline:
+                    raise StreamBanditError(f"Cannot read {self.topic}: {error.args[0].str()}") from None
+                time.sleep(_POLL_S)
 
     def offsets_at(self, time_ms: int) -> dict[int, int]:
         """Where to start for the messages that Kafka dates at or after this time."""

@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 
 import structlog
 
-from stream_bandit import Engine
 from stream_bandit.service.endpoints import Endpoints
 from stream_bandit.service.kafka import KafkaBroker
 from stream_bandit.service.topics import check_topics
+from stream_bandit.service.warm_up import warm_up
 from stream_bandit.service.worker import Worker
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
@@ -37,17 +37,3 @@ def serve(settings: Settings, stop: threading.Event) -> None:
         sys.setswitchinterval(0.0002)
         worker.run(stop)
         log.info("stopped", worker=worker.name)
-
-
-def warm_up(settings: Settings) -> None:
-    """Compile the kernels before taking shards: on a first start that takes longer than requests can wait."""
-    engine = Engine(settings.policy, window_s=1, seed=0)
-    engine.upsert_ads([{"ad_id": "a", "features": {"kind": "a"}}, {"ad_id": "b"}])
-    ruled = {"targeting": {"round": ["3"]}, "max_impressions": 99, "frequency_cap": 1, "frequency_window_s": 60}
-    for round_ in range(4):
-        if round_ == 3:  # Rules have kernels of their own, and an ad with rules may arrive at any time.
-            engine.upsert_ads([{"ad_id": "a", **ruled}, {"ad_id": "b", **ruled}])
-        ids = [f"{round_}-{number}" for number in range(8)]
-        engine.observe_clicks(ids[:1], round_ * 2000)
-        engine.decide(ids, round_ * 2000, user_id="u", context={"round": str(round_)})
-        engine.observe_clicks(ids[1:], round_ * 2000)
