@@ -131,7 +131,7 @@ class Mabwiser(FixedWait):
 
 
 # Each peer, and the values searched for each parameter. The search starts from the first of each.
-_WAIT = {"wait": (10, 1, 3, 30)}
+_WAIT = {"wait": (10, 3, 30)}
 _VW = {"rate": (0.01, 0.003, 0.03, 0.1), "power_t": (0.5, 0), **_WAIT}
 _TRIES = {"tries": (30, 1, 300), **_WAIT}
 PEERS = {

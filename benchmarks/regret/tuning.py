@@ -10,6 +10,7 @@ from benchmarks.regret.play import OurPlayer, play
 from benchmarks.regret.worlds import draw_world
 
 CURVE_POINTS = 20
+_FINALISTS = 3
 
 
 def tuning_seeds(family):
@@ -47,18 +48,22 @@ class Runs:
             curves.append(self._known[key])
         return np.array(curves)
 
-    def tune(self, family, name):
-        """Two rounds of trying every value of one parameter at a time."""
-        grid = PEERS[name][1]
-        best = {parameter: values[0] for parameter, values in grid.items()}
-        for parameter in 2 * list(grid):
-            best = min(
-                ({**best, parameter: value} for value in grid[parameter]),
-                key=lambda choice: self.peer(family, name, choice, tuning_seeds(family))[:, -1].mean(),
-            )
+    def _score(self, family, name, parameters):
+        return self.peer(family, name, parameters, tuning_seeds(family))[:, -1].mean()
+
+    def _improve(self, family, name, best, parameters):
+        for parameter in parameters:
+            choices = ({**best, parameter: value} for value in PEERS[name][1][parameter])
+            best = min(choices, key=lambda choice: self._score(family, name, choice))
         return best
 
-
-def peers_for(family):
-    # With thousands of ads MABWiser's linear policies take ten times as long, and do no better than uniform choice.
-    return [name for name in PEERS if not (family == "large" and "Lin" in name)]
+    def tuned_peers(self, family):
+        """Every peer has its first parameter tuned. The leaders then get two rounds over all of theirs."""
+        # With thousands of ads MABWiser's linear policies take ten times as long, for no gain on uniform choice.
+        grids = {name: grid for name, (_, grid) in PEERS.items() if not (family == "large" and "Lin" in name)}
+        best = {
+            name: self._improve(family, name, {key: values[0] for key, values in grid.items()}, list(grid)[:1])
+            for name, grid in grids.items()
+        }
+        leaders = sorted(best, key=lambda name: self._score(family, name, best[name]))[:_FINALISTS]
+        return {name: self._improve(family, name, best[name], 2 * list(grids[name])) for name in leaders}

@@ -10,6 +10,7 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Requests
 
 _VOCABULARY = 8192  # values of all names together; when full it starts again, and common values soon return
+_BUCKETS = 2 * _VOCABULARY  # a power of two
 _FREE_VALUES = 128  # a name's first values are admitted on sight
 _SIGHTINGS = 16  # later ones must come up this often among _VOCABULARY unknown values
 _NUMBER_NAMES = 128
@@ -30,13 +31,17 @@ def feature_of(name: Any, value: Any) -> Any:
 
 
 @kernel
-def _admitted(feature: int, known: Array, per_name: Array, sightings: Array, counters: Array) -> int:
-    scrambled = int(np.int64(mix(np.uint64(feature)) >> np.uint64(1)))
-    bucket = scrambled % len(known)
+def _bucket(feature: int, known: Array) -> int:
+    bucket = int(np.int64(mix(np.uint64(feature)) >> np.uint64(1))) & (_BUCKETS - 1)
     while known[bucket] and known[bucket] != feature:
-        bucket = (bucket + 1) % len(known)
-    if known[bucket]:
-        return feature
+        bucket = (bucket + 1) & (_BUCKETS - 1)
+    return bucket
+
+
+@kernel
+def _admitted(feature: int, known: Array, per_name: Array, sightings: Array, counters: Array) -> int:
+    """An unknown feature, if it may join the vocabulary; otherwise its name's stand-in for rare values."""
+    scrambled, bucket = int(np.int64(mix(np.uint64(feature)) >> np.uint64(1))), _bucket(feature, known)
     name = (feature >> 16) % len(per_name)
     if per_name[name] < _FREE_VALUES:
         per_name[name] += 1
@@ -99,14 +104,17 @@ def _encode(
     features = np.empty(len(placement) + len(context_names) + len(_NUMBER_BINS) * len(number_names), np.uint32)
     end = 0
     for row in range(len(placement)):
-        feature = np.int64(feature_of(placement_name, placement[row]))
-        features[end] = _admitted(int(feature), known, per_name, sightings, counters)
+        start = end
+        features[end] = feature_of(placement_name, placement[row])
         end += 1
         for at in range(context_offsets[row], context_offsets[row + 1]):
             if context_names[at] != MISSING:
-                feature = np.int64(feature_of(context_names[at], context_values[at]))
-                features[end] = _admitted(int(feature), known, per_name, sightings, counters)
+                features[end] = feature_of(context_names[at], context_values[at])
                 end += 1
+        for at in range(start, end):
+            feature = int(np.int64(features[at]))
+            if not known[_bucket(feature, known)]:
+                features[at] = _admitted(feature, known, per_name, sightings, counters)
         for at in range(number_offsets[row], number_offsets[row + 1]):
             name = number_names[at]
             rank = _rank(name, number_values[at], *scales) if name != MISSING else -1.0
@@ -128,7 +136,7 @@ class FeatureEncoder:
 
     def __init__(self) -> None:
         self.state: Arrays = {
-            "known": np.zeros(2 * _VOCABULARY, np.uint32),
+            "known": np.zeros(_BUCKETS, np.uint32),
             "per_name": np.zeros(4096, np.uint8),
             "sightings": np.zeros(_VOCABULARY, np.uint8),
             "counters": np.zeros(2, np.int64),

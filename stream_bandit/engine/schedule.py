@@ -1,10 +1,12 @@
-"""When to fit the policy again: as soon as the evidence has moved by about 1%, and no sooner."""
+"""When to fit the policy again: as soon as the evidence has moved by about 2.5%, and no sooner."""
 
 from dataclasses import dataclass
 
 from stream_bandit.engine.clock import BEFORE_TIME
 
-_LONGEST_RUN = 1024  # decisions from one fit, unless the catalog is large or one batch is longer
+_STEP = 40  # the evidence grows by one part in this many between fits
+_SHORTEST_RUN = 8
+_LONGEST_RUN = 8192  # decisions from one fit, unless the catalog is large or one batch is longer
 
 
 @dataclass
@@ -25,9 +27,10 @@ class FitSchedule:
     def begin(self, requests: int, ads: int, clicks_through: int) -> int:
         """Note a fit, and return how many decisions it should last."""
         # A new ad's first tries matter most, so runs are short after the catalog changes.
-        run = min(self.tries // 100, 16 + self.requests_since_change // 2, _LONGEST_RUN)
-        self.requests_left = max(requests, run, ads // 8)
-        self.clicks_left = 1 + self.clicks // 100
+        run = min(max(self.tries // _STEP, _SHORTEST_RUN), 16 + self.requests_since_change // 2, _LONGEST_RUN)
+        self.requests_left = max(requests, run, ads // 4)
+        # A fit takes time in proportion to the catalog, so a large one waits for more news.
+        self.clicks_left = 1 + max(self.clicks // _STEP, ads // 128)
         self.fitted_through = clicks_through
         self.version += 1
         return self.requests_left

@@ -15,7 +15,7 @@ from stream_bandit.policies.rates.estimate import Rates
 from stream_bandit.policies.rates.lookup import highest, places
 from stream_bandit.policies.rates.shrinkage import log_evidence, overall_rate, posterior
 
-_MOST_ADS = 128  # the most exposed; the rest have little to forget
+_MOST_ADS = 64  # the most exposed; the rest have little to forget
 _MOMENTS = 14
 _LEAST_CLICKS, _MOST_CLICKS, _SHARE_OF_CLICKS = 20, 2000, 1 / 40  # between one moment and the next
 # How many times each ad's rate changes over the whole history, and the belief in each before any clicks.
@@ -93,11 +93,11 @@ def forget_changed(rates: Rates, ad_keys: Array, now: float, memory: Arrays) -> 
     if (now - past["times"][-1]) * rate >= min(max(now * rate * _SHARE_OF_CLICKS, _LEAST_CLICKS), _MOST_CLICKS):
         past = _add_moment(past, ad_keys, rates, now)
         memory.update(nest(drift=past))
-    clicks, exposure = np.append(past["forgotten"], [[0], [0]], axis=1)[:, places(past["ads"], ad_keys)]
+    followed = places(past["ads"], ad_keys)
+    ads = np.flatnonzero(followed >= 0)
+    forgotten, clicks, exposure = past["forgotten"][:, followed[ads]], rates.clicks.copy(), rates.exposure.copy()
     # A change can leave less certainty than the prior has, but never none.
     least = -0.75 * rates.prior_clicks
-    clicks, exposure = (
-        np.maximum(rates.clicks - clicks, least),
-        np.maximum(rates.exposure - exposure, least / rates.prior),
-    )
+    clicks[ads] = np.maximum(clicks[ads] - forgotten[0], least)
+    exposure[ads] = np.maximum(exposure[ads] - forgotten[1], least / rates.prior[ads])
     return replace(rates, clicks=clicks, exposure=exposure), float(past["changes"])

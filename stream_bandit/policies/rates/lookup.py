@@ -3,7 +3,7 @@
 import numpy as np
 
 from stream_bandit.columns.kernel import Array, kernel
-from stream_bandit.columns.key_index import KeyIndex, group_equal
+from stream_bandit.columns.key_index import bucket_of, group_equal
 from stream_bandit.evidence import TRIES, Evidence, Groups
 
 
@@ -17,9 +17,22 @@ def highest(values: Array, most: int) -> Array:
     return np.sort(np.append(above, np.flatnonzero(values == cutoff)[: most - len(above)]))
 
 
+@kernel
+def _places(known: Array, wanted: Array) -> Array:
+    size = 4
+    while size < 4 * len(known):
+        size *= 2
+    buckets, found = np.full(size, -1, np.int32), np.empty(len(wanted), np.int64)
+    for at in range(len(known)):
+        buckets[bucket_of(buckets, known, known[at])] = at
+    for at in range(len(wanted)):
+        found[at] = buckets[bucket_of(buckets, known, wanted[at])]
+    return found
+
+
 def places(known: Array, wanted: Array) -> Array:
     """Where each wanted key is among the known ones, or -1, which tables answer with a spare last entry."""
-    return KeyIndex(known.astype(np.uint64)).find(wanted.astype(np.uint64).ravel()).reshape(wanted.shape)
+    return _places(known.astype(np.uint64), wanted.astype(np.uint64).ravel()).reshape(wanted.shape)
 
 
 def columns_of(ads: Array, catalog_size: int) -> Array:

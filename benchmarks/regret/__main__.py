@@ -1,0 +1,86 @@
+"""Prints the tables of docs/policies.md, and draws its plot."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.regret.published import published_table
+from benchmarks.regret.tuning import CURVE_POINTS, Runs, report_seeds
+from benchmarks.regret.worlds import SIMULATED
+from stream_bandit.policies import POLICIES
+
+
+def print_table(rows):
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("|", " | ".join(row), "|")
+    print(flush=True)
+
+
+def best_peer(runs, family):
+    """The name, parameters and curves of the tuned peer that does best on the reported seeds."""
+    tuned = runs.tuned_peers(family).items()
+    scored = [(name, chosen, runs.peer(family, name, chosen, report_seeds(family))) for name, chosen in tuned]
+    return min(scored, key=lambda peer: peer[2][:, -1].mean())
+
+
+def comparison(family, ours, peer):
+    name, parameters, curves = peer
+    ours, theirs = ours[:, -1], curves[:, -1]
+    resamples = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
+    low, high = np.percentile(ours[resamples].mean(axis=1) / theirs[resamples].mean(axis=1), [5, 95])
+    settings = ", ".join(f"{key} {value}" for key, value in parameters.items())
+    ratio = f"{ours.mean() / theirs.mean():.2f} ({low:.2f} to {high:.2f})"
+    return [family, f"{ours.mean():.3f}", f"{theirs.mean():.3f}", ratio, f"{name}: {settings}"]
+
+
+def plot(path, curves, peers):
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    progress = np.linspace(0, 1, CURVE_POINTS + 1)
+    for at, (family, (peer, _, peer_curves)) in enumerate(peers.items()):
+        axes = figure.add_subplot(2, 3, at + 1, title=family)
+        lines = {"auto": curves["auto"][family], f"{peer}, tuned": peer_curves}
+        lines.update({name: curves[name][family] for name in ("thompson", "con-cname") if name in curves})
+        for label, values in lines.items():
+            axes.plot(progress, [0, *values.mean(axis=0)], label=label)
+        axes.legend(fontsize="small", frameon=False)
+    figure.supxlabel("Share of the run")
+    figure.supylabel("Regret so far / uniform choice's final regret")
+    figure.savefig(path, dpi=80)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.regret", description=__doc__)
+    parser.add_argument("--policy", action="append", help="beside auto; repeatable (default: every one that learns)")
+    parser.add_argument("--family", action="append", choices=[*SIMULATED, "headlines"], help="(default: all)")
+    parser.add_argument("--upworthy", type=Path, help="CSV of test,arm,impressions,clicks, for the headlines family")
+    parser.add_argument("--cache", type=Path, default=Path(".regret-peers.jsonl"), help="keeps the peers' runs")
+    parser.add_argument("--plot", type=Path, help="where to write the plot")
+    parser.add_argument("--published", action="store_true", help="run only the published experiments")
+    options = parser.parse_args()
+    if options.published:
+        print_table(published_table())
+        return
+    families = options.family or [*SIMULATED, *["headlines"] * bool(options.upworthy)]
+    if "headlines" in families and not (options.upworthy and options.upworthy.is_file()):
+        parser.error("the headlines family needs an existing file as --upworthy")
+    policies = dict.fromkeys(
+        ["auto", *(options.policy or [name for name in POLICIES if name not in ("fixed", "random")])]
+    )
+
+    runs = Runs(options.cache, options.upworthy)
+    curves = {policy: {family: runs.ours(family, policy) for family in families} for policy in policies}
+    scores = (
+        [f"`{policy}`", *(f"{curves[policy][family][:, -1].mean():.3f}" for family in families)] for policy in policies
+    )
+    print_table([["Policy", *families], *scores])
+    peers = {family: best_peer(runs, family) for family in families}
+    header = ["Family", "`auto`", "Best peer", "Ratio (90% interval)", "That peer"]
+    print_table([header, *(comparison(family, curves["auto"][family], peers[family]) for family in families)])
+    if options.plot:
+        plot(options.plot, curves, peers)
+
+
+if __name__ == "__main__":
+    main()
