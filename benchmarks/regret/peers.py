@@ -138,7 +138,10 @@ PEERS = {
     "VW epsilon": (partial(Vowpal, "--epsilon"), {"explore": (0.02, 0.01, 0.05, 0.1), **_VW}),
     "VW SquareCB": (partial(Vowpal, "--squarecb --gamma_scale"), {"explore": (300, 30, 100, 1000, 3000), **_VW}),
     "MABWiser Thompson": (partial(Mabwiser, LearningPolicy.ThompsonSampling), _WAIT),
-    "MABWiser UCB1": (partial(Mabwiser, LearningPolicy.UCB1), {"alpha": (0.05, 0.01, 0.025, 0.1, 0.2), **_TRIES}),
+    "MABWiser UCB1": (
+        partial(Mabwiser, LearningPolicy.UCB1),
+        {"alpha": (0.05, 0.005, 0.01, 0.025, 0.1, 0.2), **_TRIES},
+    ),
     "MABWiser ε-greedy": (partial(Mabwiser, LearningPolicy.EpsilonGreedy), {"epsilon": (0.05, 0.01, 0.15), **_TRIES}),
     "MABWiser LinUCB": (
         partial(Mabwiser, LearningPolicy.LinUCB),

@@ -28,6 +28,18 @@ def regret_without_delay(policy, steps, seed):
     return np.cumsum(TEN_ADS.max() - TEN_ADS[shown])
 
 
+def textbook_thompson(steps, runs):
+    """Each run's regret on TEN_ADS, one step at a time and without the engine."""
+    rng, run = np.random.default_rng(0), np.arange(runs)
+    hits, misses = np.ones((2, runs, len(TEN_ADS)))
+    for _ in range(steps):
+        ads = rng.beta(hits, misses).argmax(axis=1)
+        clicked = rng.random(runs) < TEN_ADS[ads]
+        hits[run, ads] += clicked
+        misses[run, ads] += ~clicked
+    return (hits + misses - 2) @ (TEN_ADS.max() - TEN_ADS)
+
+
 def auer_bound(steps):
     gaps = TEN_ADS.max() - TEN_ADS[1:]
     return 8 * (np.log(steps) / gaps).sum() + (1 + np.pi**2 / 3) * gaps.sum()
@@ -58,18 +70,20 @@ def regret_with_delay(aware, seed):
     return (_DELAYED_RATES.max() - _DELAYED_RATES[shown]).sum()
 
 
-def published_table(runs=100):
+def published_table(runs=50):
     def summary(values):
         return f"{np.mean(values):.0f} ± {np.std(values) / np.sqrt(len(values)):.0f}"
 
     thompson = np.array([regret_without_delay("thompson", 100_000, seed)[[9_999, -1]] for seed in range(runs)])
     ucb1 = [regret_without_delay("ucb1", 100_000, seed)[-1] for seed in range(runs // 10)]
-    aware, unaware = ([regret_with_delay(aware, seed) for seed in range(2 * runs)] for aware in (True, False))
+    aware, unaware = ([regret_with_delay(aware, seed) for seed in range(4 * runs)] for aware in (True, False))
     return [
         ["Experiment", "Published", "Here"],
         ["`ucb1`, 10 ads, 10⁵ steps", f"under {auer_bound(100_000):.0f}", summary(ucb1)],
         ["`thompson`, 10 ads, 10⁴ steps", "about 240", summary(thompson[:, 0])],
+        ["The same, textbook loop", "about 240", summary(textbook_thompson(10_000, runs))],
         ["`thompson`, 10 ads, 10⁵ steps", "about 325", summary(thompson[:, 1])],
+        ["The same, textbook loop", "about 325", summary(textbook_thompson(100_000, runs))],
         ["`thompson`, 3 ads, delayed clicks", "148", summary(aware)],
         ["The same, ignoring the delay", "350", summary(unaware)],
     ]

@@ -10,15 +10,15 @@ from benchmarks.regret.play import OurPlayer, play
 from benchmarks.regret.worlds import draw_world
 
 CURVE_POINTS = 20
-_FINALISTS = 3
+_FINALISTS = 2
 
 
 def tuning_seeds(family):
-    return range(30 if family == "headlines" else 5)
+    return range(20 if family == "headlines" else 5)
 
 
 def report_seeds(family):
-    return range(1000, 1100 if family == "headlines" else 1016)
+    return range(1000, 1060 if family == "headlines" else 1012)
 
 
 class Runs:

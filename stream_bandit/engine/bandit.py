@@ -127,7 +127,7 @@ class Bandit:
         if not self.chooser.model or self.schedule.is_due(requests, self.join.clicks_through):
             self.settle()
             horizon = self.schedule.begin(requests, self.chooser.evidence.ads, self.join.clicks_through)
-            self.chooser.fit(self.memory, horizon, self.rng)
+            self.chooser.fit(self.memory, horizon, self.rng, self.join.delays.exposure_scale(self.chooser.evidence))
         self.schedule.count_requests(requests)
         return self.chooser
 

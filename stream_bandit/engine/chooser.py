@@ -47,10 +47,10 @@ class Chooser:
         self._all_allowed = np.ones((1, ads), bool), np.array([ads])
         self.model: Model = {}
 
-    def fit(self, memory: Arrays, horizon: int, rng: Generator) -> None:
+    def fit(self, memory: Arrays, horizon: int, rng: Generator, exposure_scale: Array) -> None:
         ads = self.evidence.ads
         lifts = {} if self._policy.contextual else self._lifts.fit()
-        evidence = replace(self.evidence, exposure_scale=lifts["exposure_scale"]) if lifts else self.evidence
+        evidence = replace(self.evidence, exposure_scale=exposure_scale * lifts.get("exposure_scale", 1))
         model = self._policy.fit(evidence, memory, horizon, rng) if ads else {}
         order = np.arange(ads)
         if ads > self._policy.shortlist:

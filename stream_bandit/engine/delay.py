@@ -2,15 +2,19 @@
 
 import numpy as np
 
+from stream_bandit.columns.bundle import nest, section
 from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.hashing import mix, unit_interval
 from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.key_index import KeyIndex, group_equal
+from stream_bandit.evidence import Evidence
 
 # An impression's exposure rises through these levels as it ages, so it is visited a fixed number of times.
 # They are binary fractions: sums of them are exact, and a settled impression counts exactly 1.
 LEVELS = np.array([1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64]) / 64
 STEPS = np.diff(LEVELS, prepend=0.0)
 
+_HASTE_SPREAD = 0.5  # how far ads are expected to differ
 _SAMPLE = 4096
 _MEMORY_WINDOWS = 4
 
@@ -20,15 +24,17 @@ class DelayCurve:
 
     def __init__(self, window_ms: int) -> None:
         self._window_ms = window_ms
-        self._sample: Arrays = {name: np.empty(0, np.int64) for name in ("shown", "delay", "rank")}
+        self._sample: Arrays = {name: np.empty(0, np.int64) for name in ("shown", "delay", "rank", "ad_key")}
+        self._haste: Arrays = {"ad_keys": np.empty(0, np.uint64), "values": np.zeros(1)}
         self._fresh: list[Arrays] = []
         self._fresh_clicks = 0
         self.ages = np.full(len(LEVELS), window_ms, np.int64)  # at which each level is reached
 
-    def add(self, keys: Array, shown: Array, delay: Array) -> None:
+    def add(self, keys: Array, ad_keys: Array, shown: Array, delay: Array) -> None:
         # Rank ignores the delay, or the sample would favour quick clicks.
         luck = -np.log(-np.log(unit_interval(mix(keys)))) * _MEMORY_WINDOWS * self._window_ms
-        self._fresh.append({"shown": shown, "delay": delay, "rank": shown + luck.astype(np.int64)})
+        rank = shown + luck.astype(np.int64)
+        self._fresh.append({"shown": shown, "delay": delay, "rank": rank, "ad_key": ad_keys.view(np.int64)})
         self._fresh_clicks += len(keys)
 
     def update(self, clicks_through: int) -> None:
@@ -40,6 +46,32 @@ class DelayCurve:
         clicks = len(self._sample["shown"])
         # After n clicks, the next one is slower than all of them 1 time in n + 1.
         self.ages = self.quantiles((LEVELS - STEPS / 2) * (clicks + 1) / clicks, clicks_through)
+        self._haste = self._fit_haste(clicks_through)
+
+    def _fit_haste(self, clicks_through: int) -> Arrays:
+        """For each ad, h such that its clicks follow u + h·u·(1 − u), where all clicks follow u.
+
+        With h = 0, a click lands evenly along the part of the curve that its impression has lived through.
+        """
+        sample = self._sample
+        landed, lived = (
+            np.interp(age, self.ages, LEVELS - STEPS / 2, right=1)
+            for age in (sample["delay"], np.maximum(clicks_through - sample["shown"], sample["delay"]))
+        )
+        ad, first = group_equal(sample["ad_key"].view(np.uint64))
+        earliness, information = np.bincount(ad, lived - 2 * landed), np.bincount(ad, lived**2 / 3)
+        # The curve is coarse, so all ads may seem early together. Only their differences count.
+        earliness -= information * earliness.sum() / information.sum()
+        haste = (earliness / (information + 1 / _HASTE_SPREAD**2)).clip(-1, 1)
+        return {"ad_keys": sample["ad_key"][first].view(np.uint64), "values": np.append(haste, 0)}
+
+    def exposure_scale(self, evidence: Evidence) -> Array:
+        """Corrects each ad's exposure for clicks that come sooner or later than other ads' do."""
+        tries, _, exposure = evidence.counts()
+        haste = self._haste["values"][KeyIndex(self._haste["ad_keys"]).find(evidence.ad_keys)]
+        # In steady traffic the sum of u·(1 − u) is about half of the exposure still pending.
+        scale: Array = 1 + haste / 2 * ((tries - exposure) / np.maximum(exposure, 1)).clip(0, 1)
+        return scale
 
     def maturity(self, clicks_through: int) -> float:
         """How much of the window the oldest clicked impression has lived through. Longer delays are unknown."""
@@ -67,11 +99,17 @@ class DelayCurve:
 
     def state(self) -> Arrays:
         fresh = np.array(self._fresh_clicks)
-        return {**concatenate([self._sample, *self._fresh]), "fresh": fresh, "ages": self.ages}
+        return {
+            **concatenate([self._sample, *self._fresh]),
+            "fresh": fresh,
+            "ages": self.ages,
+            **nest(haste=self._haste),
+        }
 
     def load(self, state: Arrays) -> None:
         clicks = {name: state[name] for name in self._sample}
         self._fresh_clicks = int(state["fresh"])
         settled = len(clicks["shown"]) - self._fresh_clicks
         self._sample, self._fresh = take(clicks, slice(settled)), [take(clicks, slice(settled, None))]
+        self._haste = section(state, "haste")
         self.ages = np.minimum(state["ages"], self._window_ms)

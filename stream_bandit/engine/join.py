@@ -246,7 +246,8 @@ class Join:
             if len(ruled := self._ruled(rows)):
                 self._accounts.bill_clicks(*self._billing(ruled))
             # Clocks differ, so a click may seem to precede its request.
-            self.delays.add(marks["key"], marks["time"], np.maximum(clicks["time"][first] - marks["time"], 0))
+            delay = np.maximum(clicks["time"][first] - marks["time"], 0)
+            self.delays.add(marks["key"], self._catalog.index.keys[impressions["ad"][rows]], marks["time"], delay)
             self._report(CLICKS, rows, np.ones(len(rows)))
         times: Array = clicks["time"][first]
         return times

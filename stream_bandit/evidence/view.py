@@ -21,7 +21,7 @@ class Evidence:
     ad_features: Array  # [ads, most features]
     per_click: Array  # [ads] what a click is worth; about 1 on average, and exactly 1 without bids
     per_impression: Array  # [ads] what showing the ad is worth, in the same unit
-    exposure_scale: Array | float = 1.0  # [ads] above 1 for an ad seen mostly on placements that are clicked more
+    exposure_scale: Array | float = 1.0  # [ads] above 1 for an ad clicked sooner, or seen on placements clicked more
 
     @property
     def ads(self) -> int:

@@ -23,7 +23,7 @@ from stream_bandit.policies.rates import (
 )
 
 _LEAST_FUTURE_CLICKS = 500
-_A, _B, _SKEW, _RUN, _PEND, _CTX, _CH = 1.3, 20.0, 1.0, 1.0, 1.0, 1.0, 1.0
+_A, _B, _SKEW, _RUN, _PEND, _CTX, _CH = 1.5, 20.0, 0.7, 1.0, 1.0, 1.0, 1.0
 
 
 class Auto(Policy):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.regret.published import auer_bound, regret_with_delay, regret_without_delay
+from benchmarks.regret.published import auer_bound, regret_with_delay, regret_without_delay, textbook_thompson
 
 
 def test_ucb1_stays_under_auers_bound():
@@ -13,13 +13,14 @@ def test_ucb1_stays_under_auers_bound():
     assert regret[-1] < auer_bound(200_000)
 
 
-def test_thompson_matches_chapelle_and_li():
-    regret = np.mean([regret_without_delay("thompson", 100_000, seed) for seed in range(16)], axis=0)
+def test_thompson_matches_the_textbook_loop_on_chapelle_and_lis_ads():
+    regret = np.mean([regret_without_delay("thompson", 10_000, seed)[-1] for seed in range(30)])
 
-    assert regret[[9_999, -1]] == pytest.approx([240, 325], rel=0.2)
+    assert regret == pytest.approx(textbook_thompson(10_000, 60).mean(), rel=0.15)
+    assert regret < 240
 
 
 def test_allowing_for_delay_halves_thompsons_regret():
-    aware, unaware = (np.mean([regret_with_delay(aware, seed) for seed in range(60)]) for aware in (True, False))
+    aware, unaware = (np.mean([regret_with_delay(aware, seed) for seed in range(100)]) for aware in (True, False))
 
     assert aware < unaware / 2

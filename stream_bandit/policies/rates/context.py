@@ -71,7 +71,8 @@ class Cells:
         exposure, prior = exposure[ads, None], prior[ads, None]
         rate = (shape + clicks) / (shape / prior + exposure)
         per_try = rate * lift_from_others(evidence.ledger, keys, sums[..., TRIES])
-        self._clicks, self._expected = sums[..., CLICKS], sums[..., EXPOSURE] * per_try
+        scale = np.broadcast_to(evidence.exposure_scale, evidence.ads)[ads, None]
+        self._clicks, self._expected = sums[..., CLICKS], sums[..., EXPOSURE] * scale * per_try
         self._expected_in_the_end = sums[..., TRIES] * per_try
         # What is known of the ad apart from a name's cells: its prior, and requests that lack the name.
         lacking = np.maximum(1 - sums[..., TRIES] @ self._names / np.maximum(tries, 1), 0)

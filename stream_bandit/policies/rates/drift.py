@@ -13,8 +13,9 @@ from stream_bandit.columns.bundle import nest, section
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.policies.rates.estimate import Rates
 from stream_bandit.policies.rates.lookup import highest, places
-from stream_bandit.policies.rates.shrinkage import log_evidence, overall_rate, posterior
+from stream_bandit.policies.rates.shrinkage import log_evidence, overall_rate, posterior, say
 
+_BLUR = 0.25  # how far exposure may be out, as a share of what is pending
 _MOST_ADS = 64  # the most exposed; the rest have little to forget
 _MOMENTS = 14
 _LEAST_CLICKS, _MOST_CLICKS, _SHARE_OF_CLICKS = 20, 2000, 1 / 40  # between one moment and the next
@@ -45,8 +46,9 @@ def _last_change(segments: Array, hazards: Array) -> tuple[Array, Array]:
 
 
 def _present(times: Array, clicks: Array, expected: Array, shape: float) -> tuple[Array, Array, float]:
-    """From running totals [moments, ads]: gamma posteriors of rate / prior now, and the changes in all that time."""
-    got, due = (np.maximum(totals - totals[:, None], 0) for totals in (clicks, expected))
+    """From the stretches between moments, [stretches, ads]: gamma posteriors of rate / prior now, and the changes in all that time."""
+    running = np.pad([clicks, expected], ((0, 0), (1, 0), (0, 0))).cumsum(axis=1)
+    got, due = np.maximum(running[:, None] - running[:, :, None], 0)
     spans = np.diff(times, prepend=0) / times[-1]
     hazards = -np.expm1(-_CHANGES[:, None] * (spans[:-1] + spans[1:]) / 2)
     likelihood, chances = _last_change(log_evidence(got, due, 1 / shape), hazards)
@@ -68,7 +70,10 @@ def _add_moment(past: Arrays, ad_keys: Array, rates: Rates, now: float) -> Array
         crowded = 1 + np.argmin((times[2:] - times[:-2]) / (now - times[:-2]) ** 0.7)
         history, times = np.delete(history, crowded, axis=1), np.delete(times, crowded)
     prior = rates.prior[ads]
-    shape, expected, changes = _present(times, history[0], history[1] * prior, rates.prior_clicks)
+    # Totals are blurred by clicks that are early or late, so a short stretch with many pending counts for less.
+    got, due = np.diff(history[0], axis=0), np.maximum(np.diff(history[1], axis=0), 0) * prior
+    trust = say(np.maximum(got, due), (_BLUR * rates.pending.sum() / np.diff(times)[:, None]) ** 2)
+    shape, expected, changes = _present(times, got * trust, due * trust, rates.prior_clicks)
     kept = np.stack([shape - rates.prior_clicks, (expected - rates.prior_clicks) / prior])
     forgotten = totals - kept
     return {
@@ -90,7 +95,9 @@ def forget_changed(rates: Rates, ad_keys: Array, now: float, memory: Arrays) -> 
         past = {"ads": ad_keys[:0], "times": np.zeros(1), "totals": np.zeros((2, 1, 0))}
         past.update(forgotten=np.zeros((2, 0)), changes=np.array(0.0))
     rate = overall_rate(rates.clicks, rates.exposure)
-    if (now - past["times"][-1]) * rate >= min(max(now * rate * _SHARE_OF_CLICKS, _LEAST_CLICKS), _MOST_CLICKS):
+    wait = min(max(now * _SHARE_OF_CLICKS, _LEAST_CLICKS / rate), _MOST_CLICKS / rate)
+    # Over less than the usual delay, clicks that are merely early or late would pass for a change.
+    if now - past["times"][-1] >= max(wait, rates.pending.sum()):
         past = _add_moment(past, ad_keys, rates, now)
         memory.update(nest(drift=past))
     followed = places(past["ads"], ad_keys)

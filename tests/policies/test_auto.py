@@ -1,0 +1,52 @@
+"""What `auto` does that a plain bandit does not."""
+
+import numpy as np
+
+from benchmarks.regret.play import OurPlayer, play
+from benchmarks.regret.worlds import World
+
+STEPS = 100
+
+
+def world_of(rates, ad_features=None, batch=1000, **context):
+    rates = np.broadcast_to(rates, (STEPS, np.shape(rates)[-1]))
+    return World(1, batch, 60, 20, 1, rates, ad_features or [{}] * rates.shape[1], **context)
+
+
+def regret(world, policy="auto"):
+    return play(world, OurPlayer(world, policy))
+
+
+def test_returns_to_a_poor_ad_that_has_become_the_best():
+    before, after = [0.05, 0.01, 0.02, 0.02], [0.01, 0.05, 0.02, 0.02]
+
+    curve = regret(world_of([before] * 50 + [after] * 50))
+
+    # Uniform choice adds 0.3 over these steps.
+    assert curve[-1] - curve[69] < 0.03
+
+
+def test_a_new_ad_starts_from_what_its_features_predict():
+    world = world_of([0.01, 0.05] * 20, [{"kind": kind} for kind in ["dull", "bright"] * 20])
+    player = OurPlayer(world, "auto", floor=0)
+    play(world, player)
+    player.engine.upsert_ads({"ad_id": kind, "features": {"kind": kind}} for kind in ("dull", "bright"))
+
+    out = player.engine.decide([f"new{n}" for n in range(20)], 1_750_006_000_000, candidates=["dull", "bright"])
+
+    assert set(out.ad_id) == {"bright"}
+
+
+def test_useless_features_cost_little():
+    rates, names = np.linspace(0.01, 0.04, 10), [f"noise{n}" for n in range(20)]
+    noise = {"shares": dict.fromkeys(names, np.full(4, 0.25)), "lifts": dict.fromkeys(names, np.ones((4, 10)))}
+
+    assert regret(world_of(rates, **noise))[-1] < 0.15
+
+
+def test_ads_that_share_a_feature_share_what_is_learned_of_a_context():
+    kinds = np.arange(200) % 4
+    context = {"shares": {"geo": np.full(4, 0.25)}, "lifts": {"geo": np.where(kinds == np.arange(4)[:, None], 2.0, 1)}}
+    described = world_of(np.full(200, 0.02), [{"kind": str(kind)} for kind in kinds], **context)
+
+    assert regret(described)[-1] < 0.6 * regret(world_of(np.full(200, 0.02), **context))[-1]
