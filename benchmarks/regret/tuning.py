@@ -58,7 +58,7 @@ class Runs:
         return best
 
     def tuned_peers(self, family):
-        """Every peer has its first parameter tuned. The leaders then get two rounds over all of theirs."""
+        """Every peer has its first parameter tuned. The leaders then have the others tuned, and the first again."""
         # With thousands of ads MABWiser's linear policies take ten times as long, for no gain on uniform choice.
         grids = {name: grid for name, (_, grid) in PEERS.items() if not (family == "large" and "Lin" in name)}
         best = {
@@ -66,4 +66,4 @@ class Runs:
             for name, grid in grids.items()
         }
         leaders = sorted(best, key=lambda name: self._score(family, name, best[name]))[:_FINALISTS]
-        return {name: self._improve(family, name, best[name], 2 * list(grids[name])) for name in leaders}
+        return {name: self._improve(family, name, best[name], reversed(grids[name])) for name in leaders}

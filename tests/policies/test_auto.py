@@ -38,15 +38,21 @@ def test_a_new_ad_starts_from_what_its_features_predict():
 
 
 def test_useless_features_cost_little():
-    rates, names = np.linspace(0.01, 0.04, 10), [f"noise{n}" for n in range(20)]
+    rates, names = [*np.linspace(0.01, 0.025, 9), 0.04], [f"noise{n}" for n in range(20)]
     noise = {"shares": dict.fromkeys(names, np.full(4, 0.25)), "lifts": dict.fromkeys(names, np.ones((4, 10)))}
 
-    assert regret(world_of(rates, **noise))[-1] < 0.15
+    assert regret(world_of(rates, **noise))[-1] < regret(world_of(rates))[-1] + 0.03
 
 
 def test_ads_that_share_a_feature_share_what_is_learned_of_a_context():
     kinds = np.arange(200) % 4
     context = {"shares": {"geo": np.full(4, 0.25)}, "lifts": {"geo": np.where(kinds == np.arange(4)[:, None], 2.0, 1)}}
-    described = world_of(np.full(200, 0.02), [{"kind": str(kind)} for kind in kinds], **context)
+    world = world_of(np.full(200, 0.02), [{"kind": str(kind)} for kind in kinds], **context)
+    player = OurPlayer(world, "auto", floor=0.3)
+    play(world, player)
+    new, geo = [f"new{kind}" for kind in range(4)], np.arange(400) % 4
+    player.engine.upsert_ads({"ad_id": ad, "features": {"kind": ad[-1]}} for ad in new)
 
-    assert regret(described)[-1] < 0.6 * regret(world_of(np.full(200, 0.02), **context))[-1]
+    out = player.engine.decide([f"r{n}" for n in range(400)], 1_750_006_000_000, context={"geo": geo}, candidates=new)
+
+    assert np.mean(out.ad_id == np.array(new)[geo]) > 0.6

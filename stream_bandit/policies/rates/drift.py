@@ -46,7 +46,7 @@ def _last_change(segments: Array, hazards: Array) -> tuple[Array, Array]:
 
 
 def _present(times: Array, clicks: Array, expected: Array, shape: float) -> tuple[Array, Array, float]:
-    """From the stretches between moments, [stretches, ads]: gamma posteriors of rate / prior now, and the changes in all that time."""
+    """From counts [stretches, ads]: gamma posteriors of rate / prior now, and the changes in all that time."""
     running = np.pad([clicks, expected], ((0, 0), (1, 0), (0, 0))).cumsum(axis=1)
     got, due = np.maximum(running[:, None] - running[:, :, None], 0)
     spans = np.diff(times, prepend=0) / times[-1]
