@@ -107,6 +107,8 @@ class DelayCurve:
         }
 
     def load(self, state: Arrays) -> None:
+        # The first format did not say which ad a click was for.
+        state = {"ad_key": np.zeros_like(state["shown"]), **nest(haste=self._haste), **state}
         clicks = {name: state[name] for name in self._sample}
         self._fresh_clicks = int(state["fresh"])
         settled = len(clicks["shown"]) - self._fresh_clicks
