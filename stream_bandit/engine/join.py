@@ -82,6 +82,7 @@ class Join:
         self._accounts = accounts
         self._any_render = False  # whether any impression has had to wait for a render
         self.gaps = gaps.NO_GAPS  # Impressions inside these are in the books, and nowhere else in the ledger.
+        self.rolled_back = gaps.NO_GAPS  # Likewise, but what they had taught was taken out of the ledger for us.
         self._catalog, self._counts, self._book, self._learn = catalog, counts, book, learn
 
     @property
@@ -128,7 +129,7 @@ class Join:
             return
         times = self.impressions["time"][first:]
         sign = gaps.inside(old_gaps, times).astype(np.int8) - gaps.inside(self.gaps, times)
-        moved = np.flatnonzero(sign)
+        moved = np.flatnonzero(sign * ~gaps.inside(self.rolled_back, times))
         moved = moved[~self._unseen(moved + first)]
         rows, amounts = moved + first, sign[moved].astype(np.float64)
         clicked = self.impressions["marks"][rows] & CLICKED != 0
@@ -276,7 +277,9 @@ class Join:
     def _report(self, column: int, rows: Array, amounts: Array) -> None:
         if column in _FLOOR_COUNTS:
             self._counts[_FLOOR_COUNTS[column]] += int(np.count_nonzero(self.impressions["marks"][rows] & BY_FLOOR))
-        if len(self.gaps) and (untaught := gaps.inside(self.gaps, self.impressions["time"][rows])).any():
+        if len(self.gaps) or len(self.rolled_back):
+            times = self.impressions["time"][rows]
+            untaught = gaps.inside(self.gaps, times) | gaps.inside(self.rolled_back, times)
             self._tell(column, rows[untaught], amounts[untaught], self._book)
             rows, amounts = rows[~untaught], amounts[~untaught]
         self._tell(column, rows, amounts, self._book, self._learn)

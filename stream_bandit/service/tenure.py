@@ -17,6 +17,7 @@ from stream_bandit.columns.key_index import last_rows
 from stream_bandit.engine.bandit import Bandit, Options
 from stream_bandit.engine.batches import REASON_NAMES, Requests
 from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.evidence import rollbacks
 from stream_bandit.service.answered import Answered
 from stream_bandit.service.broker import Broker, Clock, Extent, Messages
 from stream_bandit.service.catalog_feed import CatalogFeed
@@ -123,6 +124,7 @@ class Tenure:
             self.bandit.ledger.merge(part)
         if news.parts:
             self.bandit.schedule.evidence_changed()
+            self.bandit.join.rolled_back = rollbacks.spans(self.bandit.ledger)
         self.evidence_seen = news.seq
 
     def release(self, shards: Collection[int]) -> None:

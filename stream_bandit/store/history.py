@@ -1,7 +1,7 @@
 """Earlier states of what was learned, and the way back to one.
 
 Evidence is a sum, so a rollback is one more change in the log: the earlier state less the present one. Workers take
-it in like any other worker's change. Offsets, open impressions and the books are not involved.
+it in like any other worker's change. Offsets and the books are not involved.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from stream_bandit.columns.bundle import unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.evidence import Ledger
+from stream_bandit.evidence import Ledger, rollbacks
 from stream_bandit.evidence.ledger import RECORDS
 from stream_bandit.store.evidence_log import ROLLBACK, EvidenceLog, total
 from stream_bandit.store.tables import evidence
@@ -47,7 +47,7 @@ class History:
         rows = self._connection.execute(query.order_by(evidence.c.seq, evidence.c.is_base))
         return [State(seq, time, is_base, is_base and token == ROLLBACK) for seq, time, is_base, token in rows]
 
-    def plan(self, to_ms: int) -> Rollback:
+    def plan(self, to_ms: int, now_ms: int) -> Rollback:
         """The way back to the last state retained from that time or before."""
         states, latest = self.states(), self._log.latest()
         # Workers' clocks differ a little, so a change may bear an earlier time than the one before it.
@@ -65,6 +65,7 @@ class History:
             later = sa.select(evidence.c.data).where(self._changes, evidence.c.seq > target.seq)
             for data in self._connection.scalars(later):
                 change.merge(_learned(unpack(data)[0], -1))
+        rollbacks.add_span(change, target.time, now_ms)
         return Rollback(target, latest, present, change.contents())
 
     def apply(self, rollback: Rollback, now_ms: int) -> None:

@@ -127,7 +127,7 @@ class Store:
         """Return what was learned to the last state retained from `to_ms` or before, and say which that was."""
         # Planned outside the lock, which the workers' checkpoints wait for.
         with self._database.snapshot() as connection:
-            rollback = History(connection, self._deployment).plan(to_ms)
+            rollback = History(connection, self._deployment).plan(to_ms, now_ms)
         with self._database.transaction(locking=True) as connection:
             self._lock(connection)
             History(connection, self._deployment).apply(rollback, now_ms)

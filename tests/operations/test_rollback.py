@@ -56,6 +56,29 @@ def test_rollback_reaches_states_whose_changes_are_gone_and_its_undoing_outlives
     assert site.play(5)["a"] > 0.8
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_impressions_still_open_from_the_attack_teach_nothing_afterwards(restarts):
+    site = Site()
+    site.mean_delay_s = 10
+    site.play(40)
+    site.play(70, per_s=0)
+    before, rate = site.clock.now_ms(), site.ad("b")["rate"]
+    site.rates["b"] = 1
+    site.play(4, per_s=300, candidates=["b"])
+    site.run()
+
+    roll_back(site, before)
+    if restarts:
+        site.kill(site.processes[0])
+        site.start()
+    site.play(70, per_s=0)
+
+    assert site.ad("b")["clicks"] > 1000
+    # The worker goes on learning from them until its next checkpoint brings the rollback.
+    assert site.ad("b")["rate"] == pytest.approx(rate, abs=0.1)
+    site.check()
+
+
 def test_a_time_outside_what_is_retained_changes_nothing():
     site = Site()
     site.play(10)
