@@ -14,8 +14,7 @@ ENV PATH=/opt/stream-bandit/bin:$PATH \
     NUMBA_CACHE_DIR=/var/cache/stream-bandit \
     NUMBA_CPU_NAME=generic \
     OMP_NUM_THREADS=1
-# The demo runs a real worker, so it both tests the image and compiles what a worker needs.
-RUN ["stream-bandit", "demo"]
+RUN ["python", "-c", "import stream_bandit.service.warm_up as w, stream_bandit.settings as s; w.warm_up(s.Settings())"]
 
 ENTRYPOINT ["stream-bandit"]
 CMD ["run"]

@@ -82,7 +82,7 @@ def _describe_lift(lift: dict[str, Any] | None) -> str:
     return (
         f"Lift over even rotation: {lift['value']:+.0%} (95% interval {lift['low']:+.0%} to {lift['high']:+.0%}), "
         f"from {counted(lift['floor_clicks'], 'click')} on the floor's {lift['floor_impressions']:,} impressions."
-    )
+    ) + (" That cannot yet be told from no lift." if lift["low"] <= 0 <= lift["high"] else "")
 
 
 def _print_shards(shards: list[dict[str, Any]]) -> None:

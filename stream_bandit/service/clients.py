@@ -71,4 +71,8 @@ def _theirs(settings: Settings) -> dict[str, str]:
                 f"The Kafka property {given} must stay {_FIXED[name] or 'unset'}: "
                 "recovery relies on it to count each request once. Remove it from the settings."
             )
+    is_sasl = properties.get("security.protocol", "").lower().startswith("sasl")
+    if is_sasl and not properties.keys() & {"sasl.mechanism", "sasl.mechanisms"}:
+        # librdkafka would assume Kerberos, and then ask to be recompiled.
+        raise InvalidInput("SASL needs the Kafka property sasl.mechanism too, such as PLAIN or SCRAM-SHA-512.")
     return properties

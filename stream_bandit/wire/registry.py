@@ -91,7 +91,9 @@ class Registry:
             hint = " Check the credentials in registry_config." if status in (401, 403) else ""
             raise RegistryUnavailable(f"The schema registry answered with HTTP {status}.{hint}") from None
         except Exception as error:  # The client passes on whatever its HTTP, OAuth and JSON libraries raise.
-            raise RegistryUnavailable(f"Cannot reach the schema registry ({type(error).__name__}).") from None
+            raise RegistryUnavailable(
+                f"Cannot reach the schema registry ({type(error).__name__}). Check --registry."
+            ) from None
 
 
 def _inlined(schemas: list[Any]) -> Schema:

@@ -107,6 +107,15 @@ def test_unreachable_broker_is_one_line_without_the_password(cli, monkeypatch):
     assert f"127.0.0.1:{port}" in error and "hush" not in error
 
 
+def test_sasl_without_a_mechanism_asks_for_one():
+    sasl = {"security.protocol": "SASL_SSL"}
+    with pytest.raises(InvalidInput, match=r"sasl\.mechanism"):
+        consumer_config(Settings(brokers="kafka", kafka=sasl))
+    assert (
+        consumer_config(Settings(brokers="kafka", kafka={**sasl, "sasl.mechanisms": "PLAIN"})).items() >= sasl.items()
+    )
+
+
 def test_unknown_kafka_property_is_named(cli):
     assert "lingr.ms" in cli("ads", "list", "--brokers", "127.0.0.1:0", "-X", "lingr.ms=1").error
 
