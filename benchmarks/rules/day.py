@@ -114,7 +114,7 @@ def big_budgets(market, name):
 def measure_limits(options):
     market = Market(options.seed, options.requests)
     workers = Workers(market.ads, options.seed, MIDNIGHT, crash_every_ms=HOUR)
-    by_hour, by_ad = play(market, workers, MIDNIGHT, MIDNIGHT + options.days * DAY, 30_000)
+    by_hour, by_ad = play(market, workers, MIDNIGHT, MIDNIGHT + options.days * DAY, 60_000)
     stored = {ad["ad_id"]: ad["spend_micros"] for ad in workers.deployment.store.status()["ads"]}
     print(f"No rule broken, through {workers.crashes} crashes.")
     gap = max(abs(spend - by_ad[ad_id]) for ad_id, spend in stored.items())
@@ -171,5 +171,5 @@ if __name__ == "__main__":
     parser.add_argument("--days", type=int, default=2)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
     {"limits": measure_limits, "revenue": measure_revenue}[arguments.what](arguments)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from stream_bandit.cli.ads_file import read_ads
+from stream_bandit.cli.ads_file import disagreements, read_ads
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
 from stream_bandit.engine.ad import Ad
@@ -33,6 +33,8 @@ def load(settings: Settings, file: Annotated[Path, typer.Argument(help="CSV, JSO
     check_topics(settings, "catalog")
     publish_ads(settings, ads)
     say(f"Loaded {counted(len(ads), 'ad')} into {settings.topic('catalog')}.")
+    for sentence in disagreements(ads):
+        say(sentence)
 
 
 @app.command("list")

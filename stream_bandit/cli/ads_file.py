@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stream_bandit.engine.ad import Ad, parse_ad
+from stream_bandit.engine.rules.budgets import METERS
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import read_records
 
@@ -24,6 +25,20 @@ def read_ads(path: Path) -> list[Ad]:
     if not ads:
         raise InvalidInput(f"{path} holds no ads. It needs an ad_id column, and a row for each ad.")
     return [ad for _, ad in ads.values()]
+
+
+def disagreements(ads: list[Ad]) -> list[str]:
+    """A sentence for each limit that the ads of one campaign state differently."""
+    stated: dict[tuple[str, str], set[int]] = {}
+    for ad in ads:
+        for meter in METERS:
+            if ad.campaign_id is not None and (limit := getattr(ad, meter)) is not None:
+                stated.setdefault((ad.campaign_id, meter), set()).add(limit)
+    return [
+        f"The ads of campaign {campaign!r} share one {meter} but state several. The lowest applies: {min(limits):,}."
+        for (campaign, meter), limits in stated.items()
+        if len(limits) > 1
+    ]
 
 
 def _nested(row: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,9 @@ def rule_columns(choices: Choices, terms: Terms) -> dict[str, pa.Array]:
         return {}
     rows, width = choices.held_back.shape
     described, entries = terms.describe(choices.terms, rows)
-    offsets = pa.py_buffer(np.arange(rows + 1, dtype=np.int32) * np.int32(2 * width))
-    digits = pa.py_buffer(choices.held_back.tobytes().hex().encode())
+    holds_any = choices.held_back.any(axis=1)
+    offsets = pa.py_buffer((np.append(0, np.cumsum(holds_any)) * 2 * width).astype(np.int32))
+    digits = pa.py_buffer(choices.held_back[holds_any].tobytes().hex().encode())
     columns = {name: pa.array(values, _TERMS[name]).take(entries) for name, values in described.items()}
     return {**columns, "held_back": pa.StringArray.from_buffers(rows, offsets, digits)}
 

@@ -83,3 +83,9 @@ def test_bad_rule_is_refused_with_its_row(deployed, file_of, columns, cells, cau
 
     assert "row 3" in error and cause in error
     assert deployed("ads", "list", "--json").json == []
+
+
+def test_campaign_whose_ads_disagree_is_told_which_limit_applies(deployed, file_of):
+    loaded = deployed("ads", "load", file_of("ad_id,campaign_id,max_impressions\na,c,500\nb,c,70\n"))
+
+    assert loaded.code == 0 and "lowest applies: 70" in loaded.out

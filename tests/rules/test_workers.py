@@ -121,7 +121,7 @@ def test_price_and_cap_survive_a_crash(checkpointed):
     decided = [
         (d["ad_id"], d["campaign_id"], d["bid_micros"], d["held_back"]) for [d] in deployment.decisions().values()
     ]
-    assert decided == [("A", "c", 700, "00"), (None, None, None, "01"), (None, None, None, "01")]
+    assert decided == [("A", "c", 700, ""), (None, None, None, "01"), (None, None, None, "01")]
     assert stored(deployment, "spend_micros") == {"A": 700}
 
 
