@@ -15,12 +15,13 @@ SECTIONS = {
     "engine": calls.engine,
     "shapes": throughput.shapes,
     "codec": decoding.codec,
+    "memory": window.memory,
     "window": window.window,
     "steady": window.steady,
     "commands": commands.commands,
 }
 _DEFAULT = ["worker", "latency", "engine"]
-_WITHOUT_SERVICES = {"engine", "codec"}
+_WITHOUT_SERVICES = {"engine", "codec", "memory"}
 
 
 def main():
@@ -28,7 +29,9 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default {', '.join(_DEFAULT)}")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
     parser.add_argument("--requests", type=int, default=2_000_000, help="the size of each backlog")
-    parser.add_argument("--open", type=int, nargs="+", default=[2_000_000, 20_000_000], help="sizes for `window`")
+    parser.add_argument(
+        "--open", type=int, nargs="+", default=[2_000_000, 20_000_000], help="sizes for `memory` and `window`"
+    )
     parser.add_argument("--policy", action="append", help="time only this policy; repeatable")
     parser.add_argument("--shape", action="append", help="time only shapes with this in their name; repeatable")
     parser.add_argument("--quix", action="store_true", help="install Quix Streams under .cache, and time it too")

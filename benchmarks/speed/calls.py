@@ -10,7 +10,7 @@ from benchmarks.speed import report, traffic
 from benchmarks.speed.peers.vowpal import Vowpal
 from stream_bandit import Engine
 
-_BATCH, _TIMED_S = 1000, 0.5
+_BATCH, _TIMED_S = 1000, 0.25
 _MABWISER = {
     "thompson": LearningPolicy.ThompsonSampling(),
     "ucb1": LearningPolicy.UCB1(),

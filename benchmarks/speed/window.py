@@ -1,10 +1,15 @@
 """What a worker's open impressions cost: memory, database bytes, CPU as the window fills, and recovery."""
 
 import time
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
 
 from benchmarks.speed import report
 from benchmarks.speed.backlog import waiting
 from benchmarks.speed.traffic import Shape
+from stream_bandit import Engine
 
 _FEATURE_BYTES = 4 * (1 + Shape().features)  # The placement is a feature too.
 _CHECKPOINT_WAIT_S = 6
@@ -28,6 +33,34 @@ def _first_new_decision(deployment, policy):
     with deployment.running(policy) as process:
         process.wait_until(lambda: sum(deployment.answered()) > before)
         return f"{report.number(time.perf_counter() - began)} s, {report.number(process.cpu_s())} s of CPU"
+
+
+def memory(_services, options):
+    """The engine alone, where every array can be counted."""
+    columns = "Bytes in memory", "Bytes in a snapshot", "CPU seconds to restore"
+    report.table(
+        f"Open impressions in an Engine; bytes are for each, less {_FEATURE_BYTES} of features", "Open", *columns
+    )
+    context = {f"f{at}": "v" for at in range(Shape().features)}
+
+    def filled(count):
+        engine = Engine("random", seed=1)
+        engine.upsert_ads(Shape().catalog())
+        for first in range(0, count, 50_000):
+            request_ids = pa.array(np.arange(first, min(count, first + 50_000)))
+            engine.decide(request_ids, 1_750_000_000_000 + 600_000 * first // count, context=context)
+        return engine
+
+    Engine.restore(filled(1000).snapshot())  # Loads the kernels.
+    for count in options.open:
+        tracemalloc.start()
+        engine = filled(count)
+        allocated, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        snapshot, began = engine.snapshot(), time.process_time()
+        Engine.restore(snapshot)
+        sizes = (report.number(size / count - _FEATURE_BYTES) for size in (allocated, len(snapshot)))
+        report.row(f"{count:,}", *sizes, report.number(time.process_time() - began))
 
 
 def window(services, options):
