@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from stream_bandit import limits
@@ -20,7 +21,11 @@ def _usable_id(text: str) -> str:
     return text
 
 
-Id = Annotated[str, AfterValidator(_usable_id)]
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.integer) else value
+
+
+Id = Annotated[str, BeforeValidator(_plain), AfterValidator(_usable_id)]
 _Values = Annotated[list[Id], Field(max_length=limits.MAX_TARGETING_VALUES), BeforeValidator(as_list)]
 _Targeting = Annotated[dict[Id, _Values], Field(max_length=limits.MAX_FEATURES), BeforeValidator(from_json)]
 _BASICS = {"ad_id", "active", "features"}

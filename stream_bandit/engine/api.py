@@ -13,7 +13,7 @@ from stream_bandit.engine import report, snapshot
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.engine.bandit import DEFAULT_FLOOR, DEFAULT_WINDOW_S, HOLD_MS, Bandit, Options
 from stream_bandit.engine.batches import REASON_NAMES, Reason
-from stream_bandit.engine.inputs import clicks_from, milliseconds, refuse_faults, requests_from
+from stream_bandit.engine.inputs import clicks_from, milliseconds, refuse_faults, requests_from, texts
 from stream_bandit.engine.rules.why import explain_request
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.evidence import CLICKS, EXPOSURE
@@ -71,7 +71,7 @@ class Engine:
 
     def remove_ads(self, ad_ids: Iterable[str]) -> None:
         """Stop serving these ads. Clicks on their open impressions still count."""
-        self._bandit.catalog.remove([ad_ids] if isinstance(ad_ids, str) else [str(ad_id) for ad_id in ad_ids])
+        self._bandit.catalog.remove(texts("ad_ids", ad_ids))
 
     def decide(
         self,

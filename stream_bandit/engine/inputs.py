@@ -1,6 +1,6 @@
 """Turns what callers pass (lists, NumPy or Arrow arrays, or one value for all rows) into batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,13 @@ def _is_plain_text(value: Any) -> bool:
 def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) -> pa.Array:
     """A column of `rows` values, or of one value if that is what was given."""
     try:
-        if isinstance(value, pa.ChunkedArray):
-            column = value.combine_chunks()
-        elif isinstance(value, pa.Array):
+        if isinstance(value, pa.Array | pa.ChunkedArray):
             column = value
         else:
             # Only maps need their type told. Told to expect a list, Arrow would split a string into letters.
             column = pa.array(value if _is_column(value) else [value], kind if isinstance(kind, pa.MapType) else None)
+        if isinstance(column, pa.ChunkedArray):  # Arrow also cuts long NumPy text into chunks.
+            column = column.combine_chunks()
         if kind is not None and column.type != kind:
             column = column.cast(kind)
     except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
@@ -43,6 +43,11 @@ def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) ->
     if rows is not None and len(column) != rows and _is_column(value):
         raise InvalidInput(f"{name} has {len(column)} values for {rows} request ids.")
     return column
+
+
+def texts(name: str, value: Any) -> list[str]:
+    found: list[str] = _arrow(name, list(value) if isinstance(value, Iterator) else value, _TEXT, None).to_pylist()
+    return found
 
 
 def _spread(values: Array, rows: int) -> Array:
@@ -60,6 +65,8 @@ def _keys(name: str, value: Any, rows: int) -> Array:
 def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -> Array:
     if type(value) is int and abs(value) < 2**62:
         return np.full(rows, value, np.int64)
+    if isinstance(value, np.ndarray | np.datetime64) and value.dtype.kind == "M":
+        value = value.astype("M8[ms]")  # Arrow knows no unit above seconds.
     column = _arrow(name, value, None, rows)
     if pa.types.is_timestamp(column.type):
         column = column.cast(_MILLIS, safe=False).view(_LONG)
@@ -119,7 +126,7 @@ def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
     if not _is_column(value):
         value = [value]
     first = next(iter(value), "")
-    if isinstance(first, str | int | np.integer | pa.StringScalar | pa.LargeStringScalar):
+    if isinstance(first.as_py() if isinstance(first, pa.Scalar) else first, str | int | np.integer):
         keys = keys_of(_arrow(name, value, _TEXT, None))
         return np.ones(rows, bool), Ragged(np.arange(rows + 1) * len(keys), np.tile(keys, rows))
     if isinstance(value, np.ndarray):

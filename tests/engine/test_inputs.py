@@ -168,3 +168,33 @@ def test_ids_are_compared_exactly():
     out = engine.decide(names, NOON, candidates=[[name] for name in names])
 
     assert list(out.ad_id) == names
+
+
+def test_numpy_text_too_long_for_one_arrow_chunk_is_read_whole():
+    engine = engine_with("A")
+    request_ids = np.char.add("r" * 240, np.arange(70_000).astype(str))
+
+    engine.decide(request_ids, NOON)
+    engine.observe_clicks(request_ids[-1:], NOON)
+
+    assert books(engine) == {"A": (70_000, 1)}
+
+
+@pytest.mark.parametrize("time", [np.datetime64("2025-07-01T12:00"), np.array(["2025-07-01T12"], "M8[h]")])
+def test_numpy_times_may_have_any_unit(time):
+    engine = engine_with("A")
+    engine.decide(["r"], time)
+
+    engine.observe_clicks("r", [NOON + 60_000])
+    engine.observe_clicks("r", [NOON + 60_001])
+
+    assert (engine.totals()["clicks"], engine.totals()["late_clicks"]) == (1, 1)
+
+
+def test_numpy_integers_name_the_same_ads_everywhere():
+    engine = engine_with(np.arange(4))
+
+    engine.remove_ads(0)
+    out = engine.decide(np.arange(20), NOON, candidates=pa.array([0, 1, 2]), exclude=np.array([2]))
+
+    assert set(out.ad_id) == {"1"}
