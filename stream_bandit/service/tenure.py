@@ -148,6 +148,7 @@ class Tenure:
 
     def _answer(self, messages: Messages) -> None:
         around, bandit = self.around, self.bandit
+        self.catalog.pump()  # Ads may have changed during the wait for these requests.
         now = around.clock.now_ms()
         decoded, requests = around.codec.requests(messages.values, now)
         records, rows = decoded.records, decoded.rows

@@ -289,3 +289,19 @@ def test_open_impressions_keep_their_window_when_it_is_shortened():
 
     totals = world.store.status()["totals"]
     assert (totals["clicks"], totals["late_clicks"]) == (1, 1)
+
+
+def test_an_ad_paused_while_the_worker_waits_for_requests_is_not_served():
+    world = serving(ads="a")
+    [process] = world.processes
+
+    def pause_and_ask(role, partition):
+        if role == "requests" and not world.requests:
+            world.put_ad("a", active=False)
+            world.request(1)
+        return 1000
+
+    process.broker.fetch_size = pause_and_ask
+    world.run()
+
+    assert [decision["reason"] for [decision] in world.decisions().values()] == ["no_eligible_ad"]
