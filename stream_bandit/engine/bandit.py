@@ -14,7 +14,7 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import NO_AD, Choices, Clicks, Reason, Requests
 from stream_bandit.engine.catalog import Catalog
 from stream_bandit.engine.chooser import Chooser
-from stream_bandit.engine.clock import BEFORE_TIME, EventClock
+from stream_bandit.engine.clock import AFTER_TIME, BEFORE_TIME, EventClock
 from stream_bandit.engine.features import FeatureEncoder
 from stream_bandit.engine.impressions import AWAITS_RENDER, BY_FLOOR, RETRY_MS
 from stream_bandit.engine.join import Join
@@ -105,14 +105,17 @@ class Bandit:
 
     def advance(self, clicks_through: int) -> None:
         """Every click up to this time has been observed."""
-        self.follows_requests = False
+        if self.follows_requests:
+            self.follows_requests, self.join.confirmed = False, AFTER_TIME
         self.join.clicks_through = clicks_through
 
     def tick(self, request_times: Array) -> None:
         before = self.clock.now
         self.clock.observe(request_times)
-        if self.follows_requests and (self.clock.now > self.join.clicks_through or self.clock.now < before):
-            self.join.clicks_through = self.clock.now
+        if self.follows_requests:
+            self.join.confirmed = self.clock.confirmed
+            if self.clock.now > self.join.clicks_through or self.clock.now < before:
+                self.join.clicks_through = self.clock.now
 
     def current_chooser(self) -> Chooser:
         """The chooser for the catalog as it is now. It may not have been fitted."""

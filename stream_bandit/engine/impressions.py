@@ -177,8 +177,8 @@ class OpenImpressions:
             self._features.drop_first(int(self["feature_count"][:count].sum()))
             self._blocks.drop_first((count + self._skew) // _BLOCK)
             self._rows.drop_first(count)
-        # A row dated far ahead holds up all those behind it, until they are worth a full sweep.
-        elif np.count_nonzero(self._blocks["latest"] < horizon) > 16 + len(self._blocks) // 4:
+        # A row dated far ahead holds up all those behind it, until a sample says they are worth a full sweep.
+        elif np.count_nonzero(self["time"][:: _BLOCK + 1] < horizon) > 16 + len(self._blocks) // 4:
             self.keep(self["time"] >= horizon)
 
     def keep(self, wanted: Array) -> None:

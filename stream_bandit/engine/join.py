@@ -14,7 +14,7 @@ from stream_bandit.columns.key_index import group_equal
 from stream_bandit.engine import gaps
 from stream_bandit.engine.batches import Clicks
 from stream_bandit.engine.catalog import Catalog
-from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.engine.clock import AFTER_TIME, BEFORE_TIME
 from stream_bandit.engine.delay import LEVELS, STEPS, DelayCurve
 from stream_bandit.engine.held import HeldEvents
 from stream_bandit.engine.impressions import AWAITS_RENDER, BY_FLOOR, CLICKED, RENDERED, OpenImpressions
@@ -76,6 +76,9 @@ class Join:
         self.delays = DelayCurve(window_ms)
         self.journal = Journal()
         self.clicks_through = BEFORE_TIME
+        # A leap of time may be a wrong clock, or a batch whose clicks are still to come. Exposure can be taken
+        # back but forgetting cannot, so whatever was open at this time is kept.
+        self.confirmed = AFTER_TIME
         # Exposure in the ledger always equals what these cutoffs give for the open impressions.
         # The last is not a level of exposure: a decision at or before it has stopped waiting for its render.
         self.cutoffs = _complete(np.empty(0, np.int64))
@@ -88,7 +91,12 @@ class Join:
     @property
     def horizon(self) -> int:
         """Impressions before this are forgotten."""
-        return self.window.horizon(self.clicks_through)
+        through = self.clicks_through
+        return min(self.window.horizon(through), self.confirmed - self.window.longest_ms(through))
+
+    def keep_from(self, horizon: int) -> None:
+        """Forget nothing after this time until `confirmed` is next set."""
+        self.confirmed = min(self.confirmed, horizon + self.window.longest_ms(self.clicks_through))
 
     def open(self, impressions: Arrays) -> None:
         first = len(self.impressions)
@@ -156,6 +164,10 @@ class Join:
         }
         rows = self.impressions.find_shown(clicks.key, clicks.time, self.horizon)
         known = rows >= 0
+        if self.horizon < (past_grace := self.window.horizon(self.clicks_through)):
+            # What is kept only for want of confirmation takes timely events. A late one is an orphan as ever.
+            shown = self.impressions["time"][rows[known]]
+            known[rows >= 0] = (shown >= past_grace) | self.window.covers(shown, clicks.time[known])
         if not known.all():
             held.hold(take(events, ~known))
             events, rows = take(events, known), rows[known]

@@ -86,5 +86,7 @@ def from_bytes(data: bytes) -> Bandit:
         bandit.catalog.version += 1
     bandit.counts.update(notes["counts"])
     bandit.follows_requests = notes["follows_requests"]
+    if bandit.follows_requests:
+        bandit.join.confirmed = bandit.clock.confirmed
     bandit.rng.bit_generator.state = notes["rng"]
     return bandit

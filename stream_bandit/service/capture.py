@@ -59,6 +59,7 @@ def capture(tenure: Tenure) -> Capture:
         catalog_position = tenure.extents["catalog"].topic_id, catalog.next_offsets[0]
 
     horizon, token, time = bandit.join.horizon, uuid4().hex, tenure.around.clock.now_ms()
+    event_time = bandit.clock.now
     arrays, notes = ordered_state(bandit)
     window = bandit.join.window
     notes["windows"] = [(window.ms, bandit.join.impressions.newest), (window.former_ms, window.former_until)]
@@ -74,7 +75,7 @@ def capture(tenure: Tenure) -> Capture:
             time=time,
             shards=shards,
             state=state,
-            segments=to_segments(impressions, marks, sightings, ad_keys, terms, offsets),
+            segments=to_segments(impressions, marks, sightings, ad_keys, terms, offsets, event_time),
             horizon=horizon,
             evidence=evidence,
             ad_ids=dict(zip(touched.tolist(), ad_ids.tolist(), strict=True)),

@@ -140,6 +140,7 @@ def _restore(tenure: Tenure, loaded: Loaded) -> None:
             bandit.join.window.honour(window_ms, until)
         # Its impressions must stay open until its own clicks have been read.
         bandit.advance(min(bandit.join.clicks_through, int(progress["clicks_through"])))
+        bandit.join.keep_from(state.notes["horizon"])
         bandit.settle()
         impressions, sightings, terms = state.restored
         for table in terms:

@@ -15,6 +15,7 @@ from stream_bandit.engine.rules.caps import needed_until
 from stream_bandit.engine.rules.terms import Terms
 
 _ROWS_PER_BATCH = 500_000
+_AHEAD_MS = 60_000
 
 
 class Restored(NamedTuple):
@@ -56,6 +57,15 @@ def _rows_by_shard(batch: Arrays, shards: Collection[int]) -> Iterator[tuple[int
             yield shard, rows
 
 
+def _rows_by_segment(batch: Arrays, shards: Collection[int], now: int) -> Iterator[tuple[tuple[int, bool], Array]]:
+    """A segment is kept for as long as its newest row, so rows dated ahead get their own."""
+    for shard, rows in _rows_by_shard(batch, shards):
+        ahead = batch["time"][rows] > now + _AHEAD_MS
+        for is_ahead, part in ((False, rows[~ahead]), (True, rows[ahead])):
+            if len(part):
+                yield (shard, is_ahead), part
+
+
 def to_segments(
     impressions: list[Arrays],
     marks: list[Arrays],
@@ -63,37 +73,41 @@ def to_segments(
     ad_keys: Array,
     terms: Terms,
     shards: Collection[int],
+    now: int,
 ) -> list[tuple[int, int, bytes]]:
     """Each segment's shard, newest time and bytes. Ads are stored by key, since slots differ between workers."""
-    parts: list[tuple[int, str, Arrays]] = []
+    parts: list[tuple[tuple[int, bool], str, Arrays]] = []
     for batch in _runs(impressions):
         batch["ad"] = ad_keys[batch["ad"]]
-        parts += [(s, "impressions", take_impressions(batch, rows)) for s, rows in _rows_by_shard(batch, shards)]
+        for place, rows in _rows_by_segment(batch, shards, now):
+            parts.append((place, "impressions", take_impressions(batch, rows)))
     for batch in _runs(marks):
-        parts += [(shard, "marks", take(batch, rows)) for shard, rows in _rows_by_shard(batch, shards)]
-    bundles: dict[int, list[dict[str, Arrays]]] = {}
-    for shard, kind, part in parts:
-        own = bundles.setdefault(shard, [{}])
+        parts += [(place, "marks", take(batch, rows)) for place, rows in _rows_by_segment(batch, shards, now)]
+    bundles: dict[tuple[int, bool], list[dict[str, Arrays]]] = {}
+    for place, kind, part in parts:
+        own = bundles.setdefault(place, [{}])
         if kind in own[-1]:
             own.append({})
         own[-1].update(_with_terms(part, terms) if kind == "impressions" else {kind: part})
-    segments = []
-    for shard, own in bundles.items():
-        newest = max(int(part["time"].max()) for bundle in own for part in bundle.values() if "time" in part)
+    segments: dict[tuple[int, int], bytes] = {}
+
+    def add(shard: int, until: int, bundle: dict[str, Arrays]) -> None:
         # The time is part of a segment's key, so the pieces of a long one each take the next millisecond.
-        segments += [(shard, newest + at, pack(nest(**bundle))) for at, bundle in enumerate(own)]
+        while (shard, until) in segments:
+            until += 1
+        segments[shard, until] = pack(nest(**bundle))
+
+    for (shard, _), own in bundles.items():
+        newest = max(int(part["time"].max()) for bundle in own for part in bundle.values() if "time" in part)
+        for bundle in own:
+            add(shard, newest, bundle)
     # Frequency caps outlast the click window, so these have segments of their own, dated by when they can go.
-    taken = {segment[:2] for segment in segments}
     for batch in _runs(sightings):
         batch["ad"] = ad_keys[batch["ad"]]
         for shard, rows in _rows_by_shard(batch, shards):
             part = take(batch, rows)
-            until = int(needed_until(part).max())
-            while (shard, until) in taken:
-                until += 1
-            taken.add((shard, until))
-            segments.append((shard, until, pack(nest(sightings=part))))
-    return segments
+            add(shard, int(needed_until(part).max()), {"sightings": part})
+    return [(*key, data) for key, data in segments.items()]
 
 
 def _identities(batch: Arrays) -> Array:

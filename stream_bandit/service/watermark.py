@@ -13,6 +13,7 @@ from stream_bandit.settings import Role
 
 _CURRENT_MS = 3_000
 _MOST_PROBES = 4096
+_CONFIRM_S = 20  # However event time leaps, an open impression is kept this long by the wall clock.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Watermark:
         self._bandit, self._request_feed = bandit, requests
         self._requests, self._events = _Probes(requests), {feed: _Probes(feed) for feed in events}
         self._latest_by_shard: dict[int, int] = {}
-        self._served_at = now
+        self._served_at = self._noted_at = now
+        self._each_second = deque([min(bandit.join.confirmed, bandit.join.clicks_through)], _CONFIRM_S + 1)
 
     def served(self, latest_by_shard: dict[int, int], now: int) -> None:
         self._latest_by_shard.update(latest_by_shard)
@@ -70,6 +72,10 @@ class Watermark:
                 proven = probes.passed.event_time if probes.passed else BEFORE_TIME
                 event_time = max(self._bandit.join.clicks_through, min(event_time, proven))
         self._bandit.advance(event_time)
+        if now - self._noted_at >= 1000:
+            self._each_second.append(event_time)
+            self._noted_at = now
+        self._bandit.join.confirmed = min(self._each_second)
         if self._requests.passed is not None:
             for feed in self._events:
                 feed.held.release(self._requests.passed.asked_at - HOLD_MS)

@@ -177,3 +177,37 @@ def test_traffic_without_any_click_still_teaches(engine):
     engine.decide(ids(10, "later"), NOON + 61_000)
 
     assert engine.arms()[0]["high"] < 0.005
+
+
+@pytest.mark.parametrize("wild_rows", [3, 100])
+@pytest.mark.parametrize("next_rows", [1, 100])
+def test_one_wild_time_for_a_whole_batch_loses_no_click(engine, wild_rows, next_rows):
+    engine.decide(ids(50), NOON)
+    engine.decide(ids(wild_rows, "wild"), NOON * 1000)
+    engine.decide(ids(next_rows, "next"), NOON + 1000)
+
+    engine.observe_clicks(ids(50), NOON + 5000)
+
+    assert engine.totals()["clicks"] == 50
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_batch_that_spans_many_windows_earns_all_its_clicks(engine, restored):
+    for batch in range(4):
+        names, times = ids(2000, f"b{batch}-"), NOON + batch * HOUR + 1000 * np.arange(2000)
+        engine.decide(names, times)
+        engine = Engine.restore(engine.snapshot()) if restored else engine
+        engine.observe_clicks(names, times + 5000)
+
+    assert books(engine) == {"A": (8000, 8000)}
+
+
+def test_a_trickle_of_requests_dated_far_ahead_does_not_keep_the_others(engine):
+    sizes = []
+    for step in range(300):
+        times = np.full(200, NOON + 10_000 * step)
+        times[7] += 1000 * HOUR
+        engine.decide(ids(200, f"s{step}-"), times)
+        sizes.append(len(engine.snapshot()))
+
+    assert max(sizes[200:]) < 1.2 * max(sizes[:100])
