@@ -56,7 +56,7 @@ def check_topics(settings: Settings, *roles: Role) -> dict[Role, int]:
     if missing := [settings.topic(role) for role in wanted if role not in counts]:
         raise StreamBanditError(
             f"Missing topic{'s' * (len(missing) > 1)}: {', '.join(missing)}. "
-            "Run `stream-bandit init` with the same settings, or check --prefix and this user's right to describe topics."
+            "Run `stream-bandit init` with the same settings, or check --prefix and the right to describe topics."
         )
     counts = {role: counts[role] for role in wanted}
     _check_shape(settings, counts)
