@@ -71,6 +71,8 @@ class Watermark:
             if not (probes.is_current(now) and clicks_drained):
                 proven = probes.passed.event_time if probes.passed else BEFORE_TIME
                 event_time = max(self._bandit.join.clicks_through, min(event_time, proven))
+        # While a feed lags, time otherwise only moves forward, and a wrong clock would never be taken back.
+        event_time = min(event_time, self._running_time(now))
         self._bandit.advance(event_time)
         if now - self._noted_at >= 1000:
             self._each_second.append(event_time)
@@ -80,14 +82,18 @@ class Watermark:
             for feed in self._events:
                 feed.held.release(self._requests.passed.asked_at - HOLD_MS)
 
+    def _running_time(self, now: int) -> int:
+        return self._bandit.clock.now + now - self._served_at
+
     def _event_time(self, now: int) -> int:
         """The requests' own time, which runs on while they are quiet and waits for a shard that is behind."""
         event_time = self._bandit.clock.now
         if self._requests.is_current(now):
-            return event_time + now - self._served_at
+            return self._running_time(now)
         unchanged = self._bandit.join.clicks_through
         if not self._requests.waiting:
-            return unchanged
+            passed = self._requests.passed  # Surveys are slow or have stopped, and the last one is all that is known.
+            return max(unchanged, event_time - (now - passed.asked_at)) if passed else unchanged
         lag = self._request_feed.lag(self._requests.waiting[0].ends)
         behind = (self._latest_by_shard.get(shard, unchanged) for shard, count in lag.items() if count)
         return max(unchanged, min(event_time, *behind))

@@ -55,3 +55,31 @@ def test_a_trickle_of_requests_dated_ahead_does_not_keep_the_others_stored():
 
     assert sizes[-1] < 1.6 * sizes[20]
     world.check()
+
+
+def test_a_wrong_clock_is_forgotten_even_while_clicks_lag():
+    world = serving(window_s=60)
+    for _ in range(6):
+        world.request(time=world.clock.now_ms() + 9 * HOUR)
+    world.run()
+    broker = world.processes[0].broker
+    broker.fetch_size = lambda role, partition: 0 if role == "clicks" else 1000
+    world.click("unknown")
+    world.run(5)
+    for request_id in send(world, 20):
+        world.click(request_id)
+    world.run(40, step_ms=1000)
+    del broker.fetch_size
+    world.run()
+
+    assert world.stored()[0]["clicks"] == 20
+
+
+def test_impressions_age_even_if_every_look_at_the_topics_takes_seconds():
+    world = serving(ads="a", window_s=10)
+    for _ in range(20):
+        send(world, 10)
+        world.run(5, step_ms=5000)
+
+    [ad] = world.store.status()["ads"]
+    assert ad["high"] < 0.05
