@@ -9,7 +9,7 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
 from stream_bandit import InvalidInput, decode, encode
 
@@ -87,7 +87,10 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=8080)
     given = parser.parse_args()
     server = ThreadingHTTPServer(("127.0.0.1", given.port), Handler)
-    server.ads = Ads(given.brokers, given.prefix, given.partition, given.timeout_ms)
+    try:
+        server.ads = Ads(given.brokers, given.prefix, given.partition, given.timeout_ms)
+    except KafkaException as error:
+        parser.error(f"Cannot read {given.prefix}replies, which `init --replies` creates: {error.args[0].str()}")
     print(f"http://127.0.0.1:{server.server_port}/ad", flush=True)
     try:
         server.serve_forever()
