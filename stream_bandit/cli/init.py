@@ -9,6 +9,7 @@ from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import say
 from stream_bandit.errors import InvalidInput
 from stream_bandit.service.topics import DEFAULT_PARTITIONS, create_topics
+from stream_bandit.service.warm_up import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 
@@ -42,3 +43,7 @@ def init(
     created = create_topics(settings, partitions, replication_factor)
     for topic in map(settings.topic, settings.roles()):
         say(f"{'Created' if topic in created else 'Found'} the topic {topic}.")
+    if settings.database:
+        # Otherwise the first worker would spend longer compiling than the first requests can wait.
+        say("Compiling the worker's loops. The first time on a machine, this takes about 12 s.")
+        warm_up(settings)

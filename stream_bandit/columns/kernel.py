@@ -15,7 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def kernel(function: _Function) -> _Function:
     """Compile a loop that NumPy cannot express well. Division follows NumPy's rules and never raises."""
-    return cast(_Function, numba.njit(cache=True, error_model="numpy")(function))
+    return cast(_Function, numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)(function))
 
 
 def resized(array: Array, rows: int) -> Array:

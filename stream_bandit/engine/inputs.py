@@ -38,7 +38,7 @@ def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) ->
             column = column.combine_chunks()
         if kind is not None and column.type != kind:
             column = column.cast(kind)
-    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+    except (pa.ArrowException, TypeError, KeyError, OverflowError, UnicodeError) as error:
         raise InvalidInput(f"{name} cannot be read as {kind or 'a time'}: {error}") from None
     if rows is not None and len(column) != rows and _is_column(value):
         raise InvalidInput(f"{name} has {len(column)} values for {rows} request ids.")
