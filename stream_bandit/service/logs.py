@@ -2,11 +2,14 @@
 
 import logging
 import sys
+import time
 
 import structlog
 from structlog.typing import EventDict, Processor
 
 log = structlog.get_logger()
+
+_BETWEEN_FAILURES_S = 30
 
 
 def configure(level: str = "info", form: str = "auto") -> None:
@@ -23,16 +26,33 @@ def configure(level: str = "info", form: str = "auto") -> None:
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
     )
+    logging.lastResort = _LibraryLog(logging.WARNING)
 
 
 def _heading_first(_logger: object, _method: str, event: EventDict) -> EventDict:
     return {**{name: event[name] for name in ("timestamp", "level", "event")}, **event}
 
 
+class _LibraryLog(logging.Handler):
+    """Makes one event of what a library logs. SQLAlchemy would print a traceback when Postgres goes away."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.warning("library", logger=record.name, message=record.getMessage())
+
+
 class LibrdkafkaLog:
     """Stands in for the `logging.Logger` that confluent-kafka writes librdkafka's messages to."""
+
+    def __init__(self) -> None:
+        self._next_failure_at = 0.0
 
     def log(self, level: int, _template: str, facility: str, client: str, message: str) -> None:
         if facility == "CONFWARN" and "will be ignored by this" in message:
             level = logging.DEBUG  # The user's properties go to consumers and producers alike.
+        elif facility == "FAIL":
+            # While a broker is down, every client fails to connect many times a second.
+            if (now := time.monotonic()) < self._next_failure_at:
+                level = logging.DEBUG
+            else:
+                self._next_failure_at = now + _BETWEEN_FAILURES_S
         log.log(level, "librdkafka", facility=facility, client=client, message=message)
