@@ -2,10 +2,12 @@
 
 import os
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from tests.deployment import Deployment
 from tests.services import Kafka, NotInstalled, Postgres
 
 SERVICES = {"kafka", "postgres", "brokers", "database"}
@@ -53,6 +55,14 @@ def database(request):
 def prefix():
     """Keeps a test's topics and rows apart from every other test's."""
     return f"test-{uuid.uuid4().hex[:12]}."
+
+
+@pytest.fixture
+def deploy(brokers, database, prefix, tmp_path):
+    """Makes a `Deployment`: topics, tables, ads and a client. The workers' logs are left in tmp_path."""
+    given = {"brokers": brokers, "database": database, "prefix": prefix, "folder": tmp_path}
+    with ExitStack() as deployments:
+        yield lambda **options: deployments.enter_context(Deployment(**{**given, **options}))
 
 
 @pytest.fixture(scope="session")

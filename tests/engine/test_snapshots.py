@@ -1,3 +1,4 @@
+import gzip
 import json
 import struct
 import subprocess
@@ -9,8 +10,9 @@ import pytest
 from stream_bandit import Engine, StreamBanditError
 from tests.engine.helpers import EVERY_POLICY, NOON, books, counted, engine_with, play
 
-STORED = Path(__file__).with_name("format-1.snapshot")
+STORED = gzip.decompress(Path(__file__).with_name("format-1.snapshot.gz").read_bytes())
 RESUME = """
+import gzip
 import json, pathlib, sys
 from stream_bandit import Engine
 from tests.engine.helpers import play
@@ -72,7 +74,7 @@ def test_an_unused_engine_can_be_restored():
 
 def test_a_stored_snapshot_of_the_first_format_still_opens():
     """It holds d1 (A, clicked), d2 (B, not yet) and a click that waits for d3. Never write this file again."""
-    engine = Engine.restore(STORED.read_bytes())
+    engine = Engine.restore(STORED)
 
     engine.decide("d3", NOON + 2000, candidates=["A"], context={"geo": "de"})
     engine.observe_clicks(["d1", "d2"], NOON + 3000)
@@ -93,4 +95,4 @@ def test_a_stored_snapshot_of_the_first_format_still_opens():
 )
 def test_damaged_or_newer_bytes_are_refused(damage, cause):
     with pytest.raises(StreamBanditError, match=cause):
-        Engine.restore(damage(STORED.read_bytes()))
+        Engine.restore(damage(STORED))

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 HOST = "127.0.0.1"
@@ -97,6 +97,14 @@ class Server(ABC):
     def restart(self):
         self.stop()
         self.start()
+
+    @contextmanager
+    def down(self):
+        self.crash()
+        try:
+            yield
+        finally:
+            self.start()
 
     def _end(self, signal_number):
         if self.process is not None:
