@@ -1,16 +1,17 @@
-"""What four workers cost beside one, in regret and in CPU, on real Kafka and Postgres. Linux only.
+"""What four workers cost beside one, in regret and in CPU, on real Kafka and Postgres.
 
 python -m benchmarks.scale_out [--runs 8]
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
 import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import psutil
 
 from tests.client import Users, wait
 from tests.deployment import Deployment
@@ -23,8 +24,7 @@ BACKLOG_REQUESTS, BACKLOG_REQUESTS_PER_CLICK = 1_000_000, 33
 
 
 def cpu_seconds(site):
-    stats = [Path(f"/proc/{worker.pid}/stat").read_text().rpartition(")")[2].split() for worker in site.processes]
-    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
+    return sum(sum(psutil.Process(worker.pid).cpu_times()[:2]) for worker in site.processes)
 
 
 @contextmanager

@@ -36,11 +36,11 @@ def wait(condition, what, between=lambda: time.sleep(0.05)):
 
 
 class Schema:
-    """Avro's single-object encoding."""
+    """Avro's single-object encoding, unless a registry's `header` is given."""
 
-    def __init__(self, definition):
+    def __init__(self, definition, header=None):
         canonical = to_parsing_canonical_form(definition)
-        self._header = b"\xc3\x01" + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
+        self._header = header or b"\xc3\x01" + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
         self._writer = fastavro.parse_schema(definition)
         self._reader = fastavro.parse_schema(json.loads(canonical))  # Without logical types, times stay numbers.
 
@@ -50,8 +50,8 @@ class Schema:
         return self._header + body.getvalue()
 
     def decode(self, value):
-        assert value[:10] == self._header
-        return fastavro.schemaless_reader(io.BytesIO(value[10:]), self._reader)
+        assert value.startswith(self._header)
+        return fastavro.schemaless_reader(io.BytesIO(value[len(self._header) :]), self._reader)
 
 
 AD, REQUEST, DECISION, CLICK = (
@@ -85,6 +85,7 @@ class Client:
         self.admin = AdminClient(self.config)
         self._due = []
         self.on_wait = lambda: None
+        self.decision_schema = DECISION
         self.users = None
         self.sent = 0
         self.unanswered = set()
@@ -174,7 +175,7 @@ class Client:
         """Read decisions, and send the clicks that are due."""
         for message in self._consumer.consume(5000, timeout_s):
             if not message.error():
-                record = DECISION.decode(message.value())
+                record = self.decision_schema.decode(message.value())
                 assert message.key().decode() == record["request_id"]
                 self._take(Decision(*map(record.get, Decision._fields)))
         while self._due and self._due[0][0] <= time.monotonic():

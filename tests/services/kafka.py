@@ -1,5 +1,6 @@
 """Apache Kafka from Maven Central, as one KRaft node with a plain listener and one behind SASL and TLS."""
 
+import fcntl
 import hashlib
 import subprocess
 import uuid
@@ -17,10 +18,13 @@ CACHE = Path(__file__).parents[2] / ".cache"
 def broker_jars():
     jars = CACHE / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
     complete = jars / "complete"
-    if not complete.exists():
-        goal = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
-        run(program("mvn", "maven"), "--batch-mode", "--quiet", "--file", POM, goal, f"-DoutputDirectory={jars}")
-        complete.touch()
+    jars.mkdir(parents=True, exist_ok=True)
+    with (jars / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests may run in several processes.
+        if not complete.exists():
+            goal = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+            run(program("mvn", "maven"), "--batch-mode", "--quiet", "--file", POM, goal, f"-DoutputDirectory={jars}")
+            complete.touch()
     return jars
 
 

@@ -1,0 +1,40 @@
+from tests.client import Schema
+from tests.wire.producers import published
+from tests.wire.registry_server import RegistryServer
+
+PASSWORD = "registry-secret-30aa"
+
+
+def test_requests_wait_for_an_unreachable_registry_and_recovery_reads_framed_decisions(deploy):
+    site = deploy(shards=1)
+    client = site.client
+    fields = [{"name": "request_id", "type": "string"}, {"name": "time", "type": "long"}]
+    theirs = {"type": "record", "name": "shop.PageView", "fields": fields}
+    with RegistryServer() as registry:
+        old, new, client.decision_schema = (
+            Schema(definition, registry.add(f"{site.prefix}{role}-value", definition))
+            for role, definition in [
+                ("requests", theirs),
+                ("requests", published("request")),
+                ("decisions", published("decision")),
+            ]
+        )
+        registry.user_info = f"bandit:{PASSWORD}"
+        url = registry.url.replace("//", f"//{registry.user_info}@")
+        worker = site.worker(registry=url, checkpoint_s=3600, log_level="debug")
+        [first] = client.ask(schema=old)
+
+        registry.failure = "hang up"
+        [waiting] = client.request(schema=new, placement="sidebar")
+        site.wait(lambda: "registry_unavailable" in worker.log, "word of the outage")
+        registry.failure = None
+        client.await_answers()
+        worker.crash()
+        site.worker(registry=url)
+        client.click(first.request_id)
+
+        site.reconcile()
+
+    assert client.decisions[waiting].placement == "sidebar"
+    assert client.size_of("decisions") == 2
+    assert PASSWORD not in worker.log
