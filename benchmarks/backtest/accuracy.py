@@ -35,7 +35,7 @@ def backtest(table, policies, seed):
             return evaluate(log, policies, Options(window_s=WINDOW_S, seed=seed)).findings
 
 
-def coverage(runs):
+def coverage(runs=200):
     print("| World and logger | Policy | Median ESS | IPS | SNIPS | DR | Replay | Difference |")
     for name, (world, logger, floor, policies) in COVERAGE.items():
         covered, sizes = defaultdict(list), defaultdict(list)
@@ -54,7 +54,7 @@ def coverage(runs):
             print(f"| {name} | `{policy}` | {np.median(sizes[policy]):,.0f} | {shares} |", flush=True)
 
 
-def gap(runs):
+def gap(runs=20):
     print("| World | Policy | Live | From a `random` log | From a `thompson` log |")
     for name, (world, policies) in GAP.items():
         found = defaultdict(list)
@@ -72,4 +72,4 @@ def gap(runs):
 
 
 if __name__ == "__main__":
-    {"coverage": coverage, "gap": gap}[sys.argv[1]](int(sys.argv[2]) if len(sys.argv) > 2 else 200)
+    {"coverage": coverage, "gap": gap}[sys.argv[1]](*map(int, sys.argv[2:]))

@@ -80,7 +80,9 @@ class Plot:
 
 def intervals(groups: Sequence[tuple[str, str, dict[str, Estimate]]], reference: float) -> str:
     """For each (name, colour, estimates): a bar an estimate. The dashed line is at `reference`."""
-    top = max(estimate.high for _, _, estimates in groups for estimate in estimates.values())
+    # One very wide interval must not squash the rest. It runs off the edge, and ends in an arrow.
+    top = max(float(np.median([estimate.high for estimate in estimates.values()])) for _, _, estimates in groups)
+    top = max(1.1 * top, *(estimate.value for _, _, estimates in groups for estimate in estimates.values()))
     ticks = round_ticks(top, lambda rate: f"{100 * rate:.4g}%")
     scale = (0, ticks[-1][0]), (330, WIDE - 24)
     parts, y = [], 4
@@ -93,6 +95,7 @@ def intervals(groups: Sequence[tuple[str, str, dict[str, Estimate]]], reference:
                 _text(318, y + 4, estimator, "end"),
                 f"<g><title>{escape(' '.join(spell(estimate)))}</title>",
                 _rule(low, y, high, y, f'stroke="{colour}" stroke-width="3"'),
+                f'<path d="M{high:.1f} {y - 5}l9 5l-9 5z" fill="{colour}"/>' if estimate.high > scale[0][1] else "",
                 f'<circle cx="{value:.1f}" cy="{y}" r="4.5" fill="{colour}"/></g>',
             ]
         y += 16
