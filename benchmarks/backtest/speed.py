@@ -57,9 +57,9 @@ def vw_files(table, folder, context):
 
 
 def rate(rows, run, *arguments):
-    """The best of three."""
+    """The better of two runs."""
     seconds = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.process_time()
         run(*arguments)
         seconds.append(time.process_time() - start)
