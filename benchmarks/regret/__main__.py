@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.regret.published import published_table
-from benchmarks.regret.tuning import CURVE_POINTS, Runs, report_seeds
+from benchmarks.regret.tuning import CURVE_POINTS, WORLDS, Runs, report_seeds
 from benchmarks.regret.worlds import SIMULATED
 from stream_bandit.policies import POLICIES
 
@@ -35,13 +35,12 @@ def comparison(family, ours, peer):
     return [family, f"{ours.mean():.3f}", f"{theirs.mean():.3f}", ratio, f"{name}: {settings}"]
 
 
-def plot(path, curves, peers):
+def plot(path, auto, peers):
     figure = Figure(figsize=(11, 6), layout="constrained")
     progress = np.linspace(0, 1, CURVE_POINTS + 1)
     for at, (family, (peer, _, peer_curves)) in enumerate(peers.items()):
         axes = figure.add_subplot(2, 3, at + 1, title=family)
-        lines = {"auto": curves["auto"][family], f"{peer}, tuned": peer_curves}
-        lines.update({name: curves[name][family] for name in ("thompson", "con-cname") if name in curves})
+        lines = {"auto": auto[family], f"{peer}, tuned": peer_curves}
         for label, values in lines.items():
             axes.plot(progress, [0, *values.mean(axis=0)], label=label)
         axes.legend(fontsize="small", frameon=False)
@@ -54,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.regret", description=__doc__)
     parser.add_argument("--policy", action="append", help="beside auto; repeatable (default: every one that learns)")
     parser.add_argument("--family", action="append", choices=[*SIMULATED, "headlines"], help="(default: all)")
+    parser.add_argument("--worlds", type=int, default=WORLDS, help="for each family, in the table of all policies")
     parser.add_argument("--upworthy", type=Path, help="CSV of test,arm,impressions,clicks, for the headlines family")
     parser.add_argument("--cache", type=Path, default=Path(".regret-peers.jsonl"), help="keeps the peers' runs")
     parser.add_argument("--plot", type=Path, help="where to write the plot")
@@ -70,16 +70,17 @@ def main():
     )
 
     runs = Runs(options.cache, options.upworthy)
-    curves = {policy: {family: runs.ours(family, policy) for family in families} for policy in policies}
-    scores = (
-        [f"`{policy}`", *(f"{curves[policy][family][:, -1].mean():.3f}" for family in families)] for policy in policies
-    )
-    print_table([["Policy", *families], *scores])
+    rows = [["Policy", *families]]
+    for policy in policies:
+        curves = (runs.ours(family, policy, report_seeds(family, options.worlds)) for family in families)
+        rows.append([f"`{policy}`", *(f"{curve[:, -1].mean():.2f}" for curve in curves)])
+    print_table(rows)
+    auto = {family: runs.ours(family, "auto", report_seeds(family)) for family in families}
     peers = {family: best_peer(runs, family) for family in families}
     header = ["Family", "`auto`", "Best peer", "Ratio (90% interval)", "That peer"]
-    print_table([header, *(comparison(family, curves["auto"][family], peers[family]) for family in families)])
+    print_table([header, *(comparison(family, auto[family], peers[family]) for family in families)])
     if options.plot:
-        plot(options.plot, curves, peers)
+        plot(options.plot, auto, peers)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from benchmarks.regret.play import OurPlayer, play
 from benchmarks.regret.worlds import draw_world
 
 CURVE_POINTS = 20
+WORLDS = 12
 _FINALISTS = 2
 
 
@@ -17,8 +18,9 @@ def tuning_seeds(family):
     return range(20 if family == "headlines" else 5)
 
 
-def report_seeds(family):
-    return range(1000, 1060 if family == "headlines" else 1012)
+def report_seeds(family, worlds=WORLDS):
+    """Headline tests are short, so five times as many are run."""
+    return range(1000, 1000 + worlds * (5 if family == "headlines" else 1))
 
 
 class Runs:
@@ -32,9 +34,8 @@ class Runs:
         world = draw_world(family, seed, self._upworthy)
         return play(world, make_player(world)).reshape(CURVE_POINTS, -1)[:, -1].tolist()
 
-    def ours(self, family, policy):
+    def ours(self, family, policy, seeds):
         """[seeds, points] regret curves."""
-        seeds = report_seeds(family)
         return np.array([self._curve(family, seed, lambda world: OurPlayer(world, policy)) for seed in seeds])
 
     def peer(self, family, name, parameters, seeds):

@@ -23,7 +23,10 @@ from stream_bandit.policies.rates import (
 )
 
 _LEAST_FUTURE_CLICKS = 500
-_A, _B, _SKEW, _RUN, _PEND, _CTX, _CH = 1.5, 20.0, 0.7, 1.0, 1.0, 1.0, 1.0
+# The index lies z standard deviations above the mean, where z² = _GROWTH · ln(1 + x / _ONSET), and x is the
+# clicks still to be earned over the clicks that the estimate rests on.
+_GROWTH, _ONSET = 1.5, 20.0
+_SKEW = 0.7  # Rates have a long upper tail, so a relative bonus b is raised to b + _SKEW · b².
 
 
 class Auto(Policy):
@@ -37,7 +40,7 @@ class Auto(Policy):
         record_overlap(feedback, ledger, memory)
 
     def _squared_bonus(self, doubt: Array, future_clicks: Array) -> Array:
-        squared: Array = _A * self.explore**2 * doubt * np.log1p(doubt * future_clicks / _B)
+        squared: Array = _GROWTH * self.explore**2 * doubt * np.log1p(doubt * future_clicks / _ONSET)
         return squared
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
@@ -48,12 +51,12 @@ class Auto(Policy):
         mean, context = rates.mean, rates.context
 
         # Expect as many decisions again as there have been, or fewer where ads retire or their rates change.
-        future = ever[:, TRIES].sum() / (1 + _CH * changes + retired / evidence.ads)
+        future = ever[:, TRIES].sum() / (1 + changes + retired / evidence.ads)
         future_clicks = (future + horizon + _LEAST_FUTURE_CLICKS / rates.prior.mean()) * mean
-        doubt = 1 / (rates.prior_clicks + rates.clicks + _PEND * rates.pending * mean)
+        doubt = 1 / (rates.prior_clicks + rates.clicks + rates.pending * mean)
         bonus = self._squared_bonus(doubt, future_clicks)
         by_column = np.append(future_clicks[context.ads], future_clicks.mean())
-        context_bonus = _CTX * self._squared_bonus(context.doubt, context.shares[:, None] * by_column)
+        context_bonus = self._squared_bonus(context.doubt, context.shares[:, None] * by_column)
         upside = np.sqrt(bonus + context_bonus.max(axis=0, initial=0)[context.columns])
         return {
             **context.model(mean),
@@ -67,7 +70,5 @@ class Auto(Policy):
         rows = places(model["features"], groups.features)
         rate = rates_in_context(model, rows, groups)
         squared = add_up(model["bonus"], model["context_bonus"], model["columns"], rows, groups)
-        doubt = rate * squared
-        return share_by_bounds(
-            rate, rate * np.sqrt(squared) + _SKEW * doubt, _RUN / int(model["horizon"]) / doubt, groups
-        )
+        doubt = rate * squared  # about 1 / the tries that the estimate rests on
+        return share_by_bounds(rate, rate * np.sqrt(squared) + _SKEW * doubt, 1 / int(model["horizon"]) / doubt, groups)

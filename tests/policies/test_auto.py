@@ -1,5 +1,7 @@
 """What `auto` does that a plain bandit does not."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from benchmarks.regret.play import OurPlayer, play
@@ -41,7 +43,12 @@ def test_useless_features_cost_little():
     rates, names = [*np.linspace(0.01, 0.025, 9), 0.04], [f"noise{n}" for n in range(20)]
     noise = {"shares": dict.fromkeys(names, np.full(4, 0.25)), "lifts": dict.fromkeys(names, np.ones((4, 10)))}
 
-    assert regret(world_of(rates, **noise))[-1] < regret(world_of(rates))[-1] + 0.03
+    noisy, plain = (
+        np.mean([regret(replace(world_of(rates, **context), seed=seed))[-1] for seed in range(1, 5)])
+        for context in (noise, {})
+    )
+
+    assert noisy < plain + 0.03
 
 
 def test_ads_that_share_a_feature_share_what_is_learned_of_a_context():

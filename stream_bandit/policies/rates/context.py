@@ -1,7 +1,7 @@
 """How each feature of a request lifts each ad's rate.
 
-A lift has three parts: one for all ads, one for the ads that share a trait, and the ad's own. The last two
-have a variance for each feature name, so a name that does not matter gets lifts of 1 and no exploration.
+A lift has three parts: one for all ads, one for the ads that share a trait, and the ad's own. Each part
+has a variance for each feature name, so a name that does not matter gets lifts of 1 and no exploration.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,6 @@ from stream_bandit.policies.rates.shrinkage import VARIANCES, feature_variance, 
 MOST_FEATURES = 512
 _MOST_ADS = 512  # with lifts of their own; the others share the lifts common to all ads
 _MOST_CELLS = 65_536
-_COMMON_VARIANCE = 0.25
 _FIRST_GUESS = 0.05  # at the variance of ads' own lifts, to start a review from
 
 
@@ -107,6 +106,11 @@ class Cells:
         variance: Array = self._names @ feature_variance(likelihood, self._names.shape[1])
         return variance
 
+    def _shrunk(self, got: Array, due: Array, groupings: int) -> Array:
+        """[sets of ads, features] lifts, under a variance fitted for each name. Ads are grouped in so many ways."""
+        likelihood = log_evidence(got, due, VARIANCES[:, None, None]).sum(axis=1) @ self._names
+        return shrunk_lift(got, due, self._names @ feature_variance(likelihood, self._names.shape[1] * groupings))
+
     def review(self) -> Arrays:
         """The parts that change slowly: the lifts that ads share, and the variance of their own."""
         common = np.ones(len(self._names))
@@ -115,15 +119,13 @@ class Cells:
             return {"common": common, "by_trait": by_trait, "own_variance": common}
         for _ in range(2):
             got, due = self._pooled(common, _FIRST_GUESS)
-            common = shrunk_lift(got.sum(axis=0), due.sum(axis=0) / common, _COMMON_VARIANCE)
+            common = self._shrunk(got.sum(axis=0)[None], due.sum(axis=0)[None] / common, 1)[0]
         variance = self._own_variance(common)
         trait_names = by_name(self._review["traits"]).T > 0
         for name in trait_names:
             pooled = self._pooled(common * np.exp(self._has @ by_trait), variance)
             got, due = (self._has[:, name].T @ part for part in pooled)
-            likelihood = log_evidence(got, due, VARIANCES[:, None, None]).sum(axis=1) @ self._names
-            between = feature_variance(likelihood, self._names.shape[1] * len(trait_names))
-            by_trait[name] = np.log(shrunk_lift(got, due, self._names @ between))
+            by_trait[name] = np.log(self._shrunk(got, due, len(trait_names)))
         if len(trait_names):
             variance = self._own_variance(common * np.exp(self._has @ by_trait))
         return {"common": common, "by_trait": by_trait, "own_variance": variance}

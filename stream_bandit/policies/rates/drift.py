@@ -22,6 +22,7 @@ _LEAST_CLICKS, _MOST_CLICKS, _SHARE_OF_CLICKS = 20, 2000, 1 / 40  # between one 
 # How many times each ad's rate changes over the whole history, and the belief in each before any clicks.
 _CHANGES = np.array([0.003, 0.1, 0.3, 1, 3, 9])
 _LOG_BELIEF = np.log([0.7, 0.1, 0.08, 0.06, 0.04, 0.02])
+_UPHEAVAL, _UPHEAVAL_BELIEF, _MOST_UPHEAVALS = 2.0, 0.1, 4  # the first is in changes for each ad
 
 
 def _last_change(segments: Array, hazards: Array) -> tuple[Array, Array]:
@@ -45,19 +46,34 @@ def _last_change(segments: Array, hazards: Array) -> tuple[Array, Array]:
     return likelihood, chances
 
 
+def _weigh_histories(segments: Array, times: Array) -> tuple[Array, float]:
+    """[moments, ads] the chance that the last change was then; and the changes that an ad has had in all.
+
+    Rates change one at a time, or most at once in an upheaval. Each upheaval found prompts a search for another.
+    """
+    spans = np.diff(times, prepend=0) / times[-1]
+    spans = (spans[:-1] + spans[1:]) / 2
+    steady, found, upheaval_belief = _CHANGES[:, None] * spans, np.zeros(len(spans)), _UPHEAVAL_BELIEF
+    for _ in range(_MOST_UPHEAVALS):
+        changes = found + np.vstack([steady, steady[1] + _UPHEAVAL * np.eye(len(spans))[1:]])
+        likelihood, chances = _last_change(segments, -np.expm1(-changes))
+        belief = posterior(likelihood + np.append(_LOG_BELIEF, np.log(upheaval_belief * spans[1:])))
+        if belief[len(steady) :].sum() < 0.6:
+            break
+        found[1 + belief[len(steady) :].argmax()] += _UPHEAVAL
+        upheaval_belief = 1
+    return np.tensordot(belief, chances, 1), float(belief @ changes.sum(axis=1))
+
+
 def _present(times: Array, clicks: Array, expected: Array, shape: float) -> tuple[Array, Array, float]:
     """From counts [stretches, ads]: gamma posteriors of rate / prior now, and the changes in all that time."""
     running = np.pad([clicks, expected], ((0, 0), (1, 0), (0, 0))).cumsum(axis=1)
     got, due = np.maximum(running[:, None] - running[:, :, None], 0)
-    spans = np.diff(times, prepend=0) / times[-1]
-    hazards = -np.expm1(-_CHANGES[:, None] * (spans[:-1] + spans[1:]) / 2)
-    likelihood, chances = _last_change(log_evidence(got, due, 1 / shape), hazards)
-    belief = posterior(likelihood + _LOG_BELIEF)
-    chance = np.tensordot(belief, chances, 1)
+    chance, changes = _weigh_histories(log_evidence(got, due, 1 / shape), times)
     means = (shape + got[:-1, -1]) / (shape + due[:-1, -1])
     mean = (chance * means).sum(axis=0)
     variance = (chance * (means / (shape + due[:-1, -1]) + (means - mean) ** 2)).sum(axis=0)
-    return mean**2 / variance, mean / variance, float(belief @ _CHANGES)
+    return mean**2 / variance, mean / variance, changes
 
 
 def _add_moment(past: Arrays, ad_keys: Array, rates: Rates, now: float) -> Arrays:
