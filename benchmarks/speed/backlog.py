@@ -14,13 +14,14 @@ from stream_bandit.wire.schemas import own_schema
 from tests.wire.registry_server import RegistryServer
 
 _CHUNK = 200_000
+_SPAN_S = 600
 
 
 class Backlog:
-    def __init__(self, source, count, span_s, registry=None):
-        """Writes `count` requests to the source deployment, dated over the last `span_s` seconds."""
+    def __init__(self, source, count, registry=None):
+        """Writes `count` requests to the source deployment, dated over the last ten minutes."""
         self.count, self._shape = count, source.shape
-        self._start_ms, self._ms_each = int(time.time() - span_s) * 1000, span_s * 1000 / count
+        self._start_ms, self._ms_each = int(time.time() - _SPAN_S) * 1000, _SPAN_S * 1000 / count
         rng = np.random.default_rng(1)
         self._events = {"clicks": ([], []), "renders": ([], [])}
         for first in range(0, count, _CHUNK):
@@ -83,11 +84,11 @@ def _in_three_versions(records, registry):
 
 
 @contextmanager
-def waiting(services, shape, count, span_s=600):
+def waiting(services, shape, count):
     """A backlog, and a function that makes a new deployment to answer it."""
     with ExitStack() as stack:
         source = stack.enter_context(Deployment(services, shape))
         registry = stack.enter_context(RegistryServer()) if shape.registry else None
         settings = {"deadline_s": 0, "topics": {"requests": source.settings.topic("requests")}}
         settings |= {"registry": registry.url} if registry else {}
-        yield Backlog(source, count, span_s, registry), lambda: Deployment(services, shape, **settings)
+        yield Backlog(source, count, registry), lambda: Deployment(services, shape, **settings)

@@ -43,6 +43,7 @@ def delays_ms(services, contender, per_s):
             while clicked < len(clicks) and click_times[clicked] <= start_ms + elapsed * 1000:
                 produce(settings.topic("clicks"), clicks[clicked])
                 clicked += 1
+            deployment.producer.poll(0)
             if (message := consumer.poll(0.001)) is not None:
                 answers = [message, *consumer.consume(1000, 0)]
                 answered_at.update(dict.fromkeys((answer.key() for answer in answers), time.perf_counter()))

@@ -23,7 +23,6 @@ SHAPES = {
     "1% bad messages": Shape(bad_share=0.01),
     "64 partitions": Shape(partitions=64),
     "catalog changes every second": Shape(changing_catalog=True),
-    "full click window": Shape(settings={"window_s": 30}),
     "1,000 ads": Shape(ads=1000),
     "100,000 ads": Shape(ads=100_000),
 }

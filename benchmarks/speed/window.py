@@ -6,13 +6,16 @@ import tracemalloc
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.speed import report
+from benchmarks.speed import report, traffic
 from benchmarks.speed.backlog import waiting
+from benchmarks.speed.deployment import Deployment
 from benchmarks.speed.traffic import Shape
 from stream_bandit import Engine
+from stream_bandit.wire import Codec
 
 _FEATURE_BYTES = 4 * (1 + Shape().features)  # The placement is a feature too.
 _CHECKPOINT_WAIT_S = 6
+_STEADY_RATE = 5000
 
 
 def _advance(process, follow, count):
@@ -80,15 +83,22 @@ def window(services, options):
 
 
 def steady(services, options):
-    """A 60 s window, and so 180 s with its grace, over 1,800 s of traffic."""
-    policy, shape = (options.policy or ["auto"])[0], Shape(settings={"window_s": 60, "checkpoint_s": 0.5})
-    report.table("A window that fills after a tenth of the traffic", "Requests answered", "Memory, MB", "Postgres, MB")
-    with (
-        waiting(services, shape, options.requests, span_s=1800) as (backlog, new_deployment),
-        new_deployment() as deployment,
-        deployment.running(policy) as process,
-    ):
-        follow = backlog.follower(deployment)
-        for share in (0.3, 0.5, 0.7, 0.9):
-            answered, _, resident = _advance(process, follow, share * backlog.count)
-            report.row(f"{answered:,}", report.number(resident / 1e6), report.number(deployment.stored_bytes() / 1e6))
+    """In real time, since a worker forgets impressions only once the clock agrees that their window has passed."""
+    policy, shape, rng = (options.policy or ["auto"])[0], Shape(), np.random.default_rng(1)
+    title = f"{_STEADY_RATE:,} requests a second with a 5 s window"
+    report.table(title, "Seconds", "Memory, MB", "Postgres, MB", "µs a request")
+    with Deployment(services, shape, window_s=5) as deployment, deployment.running(policy) as process:
+        deployment.send_fresh_requests()
+        process.wait_until(lambda: all(deployment.answered()))
+        began, last, clicks = time.time(), (0, process.cpu_s()), []
+        for second in range(1, 301):
+            records = traffic.requests(shape, rng, np.full(_STEADY_RATE, int(time.time() * 1000)))
+            deployment.send("requests", Codec().encode("request", records))
+            deployment.send("clicks", clicks)
+            _, clicks = traffic.clicks(rng, records, mean_delay_ms=200)
+            time.sleep(max(0, began + second - time.time()))
+            if second % 30 == 0:
+                mark = sum(deployment.answered()), process.cpu_s()
+                sizes = (report.number(size / 1e6) for size in (process.resident_bytes(), deployment.stored_bytes()))
+                report.row(second, *sizes, _microseconds_each(last, mark))
+                last = mark
