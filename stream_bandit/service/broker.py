@@ -38,7 +38,7 @@ class SystemClock:
 
 @dataclass(frozen=True)
 class Extent:
-    """The offsets that a topic holds, by partition. `ends` stop short of open transactions."""
+    """The offsets that a topic holds, by partition. Only for clicks and renders do `ends` pass open transactions."""
 
     topic_id: str
     starts: list[int]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -55,14 +55,19 @@ class KafkaBroker:
             topic: [TopicPartition(topic, number) for number in range(len(description.partitions))]
             for topic, description in described.items()
         }
-        starts, ends = (
-            self._admin.list_offsets(
-                {partition: spec for listed in partitions.values() for partition in listed},
-                isolation_level=IsolationLevel.READ_COMMITTED,
-                request_timeout=_TIMEOUT_S,
-            )
-            for spec in (OffsetSpec.earliest(), OffsetSpec.latest())  # type: ignore[no-untyped-call]
-        )
+
+        def ask(spec: Any, isolation: Any, asked: Iterable[str]) -> Any:
+            wanted = {partition: spec for topic in asked for partition in partitions[topic]}
+            return self._admin.list_offsets(wanted, isolation_level=isolation, request_timeout=_TIMEOUT_S)
+
+        earliest, latest = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        events = {topics[role] for role in topics if role in ("clicks", "renders")}
+        starts = ask(earliest, IsolationLevel.READ_COMMITTED, partitions)
+        ends = {
+            **ask(latest, IsolationLevel.READ_COMMITTED, partitions.keys() - events),
+            # Clicks that wait behind an open transaction are lag, and must not look like a quiet topic.
+            **ask(latest, IsolationLevel.READ_UNCOMMITTED, events),
+        }
         return {
             role: Extent(
                 str(described[topic].topic_id),

@@ -155,3 +155,19 @@ def test_a_shard_is_revoked_before_its_next_owner_gets_it(cluster, broker):
     with closing(cluster.connect()) as second:
         second.join(Member(owners))
         until(lambda: broker.poll(0.05) or second.poll(0.05) or len(set(owners.values())) == 2)
+
+
+def test_clicks_behind_an_open_transaction_count_as_unread(brokers, prefix):
+    real = Real(brokers, prefix)
+    producer = Producer({"bootstrap.servers": brokers, "transactional.id": prefix})
+    producer.init_transactions()
+    producer.begin_transaction()
+    for role in ("clicks", "catalog"):
+        producer.produce(real.settings.topic(role), b"1", partition=0)
+    producer.flush()
+
+    with closing(real.connect()) as broker:
+        extents = broker.survey()
+    producer.abort_transaction()
+
+    assert (extents["clicks"].ends, extents["catalog"].ends) == ([1, 0], [0])
