@@ -16,8 +16,9 @@ CHUNK_ROWS = 16_384
 
 @lru_cache(maxsize=4096)
 def plain_name(title: str) -> str:
-    """Ad ID is ad_id. What follows a dot is the user's own key, as in features.Colour, and keeps its case."""
-    field, dot, key = title.strip().partition(".")
+    """Ad ID is ad_id. What follows a dot is the user's own key, as in features.Colour, and keeps its case,
+    unless the whole title is in capitals."""
+    field, dot, key = (title.lower() if title.isupper() else title).strip().partition(".")
     return re.sub(r"[\s-]+", "_", field.strip().lower()) + dot + key.strip()
 
 

@@ -78,3 +78,12 @@ def test_a_file_with_no_rows_has_no_records(tmp_path, text):
 def test_an_unusable_file_is_named_with_the_cause(tmp_path, content, cause):
     with pytest.raises(InvalidInput, match=f"ads.txt: .*{cause}"):
         list(read_records(saved(tmp_path, content)))
+
+
+def test_a_key_keeps_its_case_unless_the_whole_title_is_in_capitals(tmp_path):
+    path = tmp_path / "ads.csv"
+    path.write_text("AD_ID,TARGETING.GEO,targeting.OS,Targeting.deviceType\nshoes,de,ios,phone\n")
+
+    [(_, record)] = read_records(path)
+
+    assert list(record) == ["ad_id", "targeting.geo", "targeting.OS", "targeting.deviceType"]
