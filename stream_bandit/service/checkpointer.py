@@ -42,16 +42,16 @@ class Checkpointer:
         try:
             if self._job is not None:
                 self._finish(timeout_s)
-            for is_last in (False, True):
-                if is_last:
-                    self._pending = capture(self._tenure)
-                if self._pending is not None:
-                    self._tenure.around.broker.flush(timeout_s)
-                    if self._tenure.doubt or not self._start() or not self._finish(timeout_s):
-                        return False
+            if self._pending is not None and not self._store_pending(timeout_s):
+                return False
+            self._pending = capture(self._tenure)
+            return self._store_pending(timeout_s)
         except TimeoutError:
             return False
-        return True
+
+    def _store_pending(self, timeout_s: float) -> bool:
+        self._tenure.around.broker.flush(timeout_s)
+        return not self._tenure.doubt and self._start() and self._finish(timeout_s)
 
     def _start(self) -> bool:
         store, pending, seen = self._store, self._pending, self._tenure.evidence_seen

@@ -25,13 +25,14 @@ class ReadableRows:
         change = Ledger()
         change.merge({name: array for name, array in evidence.items() if name.startswith(("ads/", "books/"))})
         keys = np.union1d(change.ads.keys, change.books.keys)
-        books, learned = change.books.get(keys)[:, :SPEND].round().astype(np.int64), change.ads.get(keys)
+        books, learned = change.books.get(keys), change.ads.get(keys)
+        counts = books[:, :SPEND].round().astype(np.int64)
         columns = {
             "ad_key": keys.view(np.int64).tolist(),
             "ad_id": [ad_ids.get(key) for key in keys.tolist()],
-            "impressions": books[:, IMPRESSIONS].tolist(),
-            "clicks": books[:, CLICKS].tolist(),
-            "spend_nanos": change.books.get(keys)[:, SPEND].tolist(),
+            "impressions": counts[:, IMPRESSIONS].tolist(),
+            "clicks": counts[:, CLICKS].tolist(),
+            "spend_nanos": books[:, SPEND].tolist(),
             "learned_clicks": learned[:, CLICKS].tolist(),
             "exposure": learned[:, EXPOSURE].tolist(),
         }
