@@ -36,7 +36,6 @@ class OwnSchema:
         self.fields: dict[str, Schema] = {field["name"]: field for field in self.schema["fields"]}
         self.arrow: pa.Schema = bulk.arrow_schema(self.schema)
         self.plain = plain_schema(self.schema)
-        self.plain_text = json.dumps(self.plain)
 
 
 @cache
