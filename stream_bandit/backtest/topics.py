@@ -20,7 +20,7 @@ from stream_bandit.engine.ad import Ad, parse_ad
 from stream_bandit.engine.batches import Reason
 from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.reader import Reader, place
+from stream_bandit.service.commands.reader import Reader, place
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec

@@ -16,8 +16,8 @@ from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
 from stream_bandit.engine.ad import Ad
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import logs
-from stream_bandit.service.ads import publish_ads
-from stream_bandit.service.reader import Reader
+from stream_bandit.service.commands.ads import publish_ads
+from stream_bandit.service.commands.reader import Reader
 from stream_bandit.service.warm_up import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience

@@ -10,8 +10,8 @@ from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.sources import parse_pairs
 from stream_bandit.cli.terminal import print_json
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.publisher import Publisher
-from stream_bandit.service.reader import Reader
+from stream_bandit.service.commands.publisher import Publisher
+from stream_bandit.service.commands.reader import Reader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.wire import Codec

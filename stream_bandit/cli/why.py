@@ -14,7 +14,7 @@ from stream_bandit.cli.terminal import AsJson, print_json, print_table, say
 from stream_bandit.engine.inputs import refuse_faults, requests_from
 from stream_bandit.engine.rules.fields import Instant
 from stream_bandit.errors import InvalidInput, explain
-from stream_bandit.service.sample import explain_sample
+from stream_bandit.service.commands.sample import explain_sample
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 

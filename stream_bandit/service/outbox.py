@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.service.broker import Acknowledge, Broker, Messages
-from stream_bandit.service.monitor import Monitor
+from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.settings import Role, Settings
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from stream_bandit.service.broker import Broker
-from stream_bandit.service.monitor import Monitor
+from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.wire import Codec
 from stream_bandit.wire.schemas import own_schema

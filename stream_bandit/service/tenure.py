@@ -26,7 +26,7 @@ from stream_bandit.service.feed import Feed
 from stream_bandit.service.journal import CheckpointJournal
 from stream_bandit.service.key_check import KeyCheck
 from stream_bandit.service.leasing import AwaitingLease, Leasing
-from stream_bandit.service.monitor import Monitor
+from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import Position
 from stream_bandit.service.render_feed import RenderFeed

@@ -14,7 +14,7 @@ from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import recovery
 from stream_bandit.service.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
 from stream_bandit.service.checkpointer import Checkpointer
-from stream_bandit.service.monitor import Monitor
+from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.position import Resumption
 from stream_bandit.service.surveyor import Surveyor
 from stream_bandit.service.tenure import Surroundings, Tenure

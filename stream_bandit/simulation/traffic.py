@@ -6,8 +6,8 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 
-from stream_bandit.service.publisher import Publisher
-from stream_bandit.service.reader import Reader
+from stream_bandit.service.commands.publisher import Publisher
+from stream_bandit.service.commands.reader import Reader
 from stream_bandit.settings import Role, Settings
 from stream_bandit.simulation.audience import Audience
 from stream_bandit.wire import Codec

@@ -10,8 +10,8 @@ from confluent_kafka.admin import AdminClient
 from pyarrow import parquet
 
 from stream_bandit import decode, encode
-from stream_bandit.service.publisher import Publisher
-from stream_bandit.service.reader import Reader
+from stream_bandit.service.commands.publisher import Publisher
+from stream_bandit.service.commands.reader import Reader
 from stream_bandit.service.run import serve
 from stream_bandit.service.topics import create_topics
 from stream_bandit.settings import Settings

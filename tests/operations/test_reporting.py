@@ -11,9 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stream_bandit import StreamBanditError
 from stream_bandit.engine.report import lift
-from stream_bandit.service import metrics
-from stream_bandit.service.alarms import ADVICE
-from stream_bandit.service.endpoints import Endpoints
+from stream_bandit.service.monitoring import metrics
+from stream_bandit.service.monitoring.alarms import ADVICE
+from stream_bandit.service.monitoring.endpoints import Endpoints
 from tests.operations.site import Site, events
 
 ROOT = Path(__file__).parents[2]
@@ -112,7 +112,7 @@ def test_lift_interval_covers_the_truth_19_times_in_20():
 
 
 def test_every_event_alarm_and_metric_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "stream_bandit/service").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "stream_bandit/service").rglob("*.py"))
     logged = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
     metric_names = {re.sub("^stream_bandit_|_(bucket|sum|count)$", "", name) for name in metrics.NAMES}
     page = (ROOT / "docs/operations.md").read_text()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stream_bandit.service.logs import log
-from stream_bandit.service.vitals import REASONS, SHOWN, Vitals
+from stream_bandit.service.monitoring.vitals import REASONS, SHOWN, Vitals
 from stream_bandit.settings import Settings
 
 # For each alarm, the likely cause and the fix.

@@ -10,14 +10,14 @@ from prometheus_client.core import Metric
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import Choices
-from stream_bandit.service.alarms import Alarms
 from stream_bandit.service.broker import Clock
-from stream_bandit.service.click_watch import ClickWatch
 from stream_bandit.service.logs import log
-from stream_bandit.service.metrics import metrics_of
-from stream_bandit.service.orphans import OrphanCounter
-from stream_bandit.service.summary import Leaders, summary_of
-from stream_bandit.service.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, SHOWN, Vitals
+from stream_bandit.service.monitoring.alarms import Alarms
+from stream_bandit.service.monitoring.click_watch import ClickWatch
+from stream_bandit.service.monitoring.metrics import metrics_of
+from stream_bandit.service.monitoring.orphans import OrphanCounter
+from stream_bandit.service.monitoring.summary import Leaders, summary_of
+from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, SHOWN, Vitals
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 

@@ -6,8 +6,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from stream_bandit.service.alarms import ADVICE
-from stream_bandit.service.vitals import CLICK_OUTCOMES, LATENCY_BOUNDS_MS, REASONS, Vitals
+from stream_bandit.service.monitoring.alarms import ADVICE
+from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, LATENCY_BOUNDS_MS, REASONS, Vitals
 
 _PREFIX = "stream_bandit_"
 _Family = CounterMetricFamily | GaugeMetricFamily

@@ -9,8 +9,8 @@ from confluent_kafka import Message
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.service.broker import SystemClock
-from stream_bandit.service.publisher import Publisher
-from stream_bandit.service.reader import Reader
+from stream_bandit.service.commands.publisher import Publisher
+from stream_bandit.service.commands.reader import Reader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 
 from stream_bandit.engine.ad import Ad, parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.publisher import Publisher
-from stream_bandit.service.reader import Reader
+from stream_bandit.service.commands.publisher import Publisher
+from stream_bandit.service.commands.reader import Reader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store

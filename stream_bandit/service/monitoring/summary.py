@@ -9,7 +9,7 @@ from stream_bandit.engine.bandit import Bandit
 from stream_bandit.engine.report import rate_and_interval
 from stream_bandit.evidence import CLICKS, EXPOSURE
 from stream_bandit.evidence.ledger import IMPRESSIONS
-from stream_bandit.service.vitals import CLICK_OUTCOMES, REASONS, Vitals, latency_within
+from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, REASONS, Vitals, latency_within
 
 _LEADING_ADS = 3
 

@@ -1,0 +1,1 @@
+"""What a worker notices and says about itself: its summary, alarms, metrics and health."""
