@@ -7,6 +7,7 @@ from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.hashing import mix, unit_interval
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex, group_equal
+from stream_bandit.engine import gaps
 from stream_bandit.evidence import Evidence
 
 # An impression's exposure rises through these levels as it ages, so it is visited a fixed number of times.
@@ -36,6 +37,13 @@ class DelayCurve:
         rank = shown + luck.astype(np.int64)
         self._fresh.append({"shown": shown, "delay": delay, "rank": rank, "ad_key": ad_keys.view(np.int64)})
         self._fresh_clicks += len(keys)
+
+    def forget(self, spans: Array) -> None:
+        """Drop the clicks on impressions shown in these spans. The next update learns from the rest."""
+        clicks = concatenate([self._sample, *self._fresh])
+        if (dropped := gaps.inside(spans, clicks["shown"])).any():
+            self._sample, self._fresh = take(clicks, slice(0)), [take(clicks, ~dropped)]
+            self._fresh_clicks = int(np.count_nonzero(~dropped))
 
     def update(self, clicks_through: int) -> None:
         if self._fresh_clicks <= len(self._sample["shown"]) // 16:

@@ -111,7 +111,7 @@ def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
             "requests", shard, position.requests, position.topic_ids.get("requests"), known
         )
     tenure.requests.assign(offsets)
-    tenure.watermark = Watermark(tenure.bandit, tenure.requests, tenure.events, tenure.around.clock.elapsed_ms())
+    tenure.watermark = Watermark(tenure.bandit, tenure.requests, tenure.events, tenure.around.clock)
 
 
 def _resume_catalog(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:

@@ -78,7 +78,7 @@ class Tenure:
         if settings.renders:
             self.events += [RenderFeed(broker.reader("renders"), bandit, self.journal, codec, self.outbox, clock, size)]
         self.requests = Feed(broker.reader("requests"), self._answer, size)
-        self.watermark = Watermark(bandit, self.requests, self.events, clock.elapsed_ms())
+        self.watermark = Watermark(bandit, self.requests, self.events, clock)
 
     @property
     def feeds(self) -> dict[Role, Feed]:
@@ -125,6 +125,8 @@ class Tenure:
         if news.parts:
             self.bandit.schedule.evidence_changed()
             self.bandit.join.rolled_back = rollbacks.spans(self.bandit.ledger)
+        if len(spans := self.bandit.join.rolled_back):
+            self.bandit.join.delays.forget(spans)
         self.evidence_seen = news.seq
 
     def release(self, shards: Collection[int]) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from stream_bandit.engine.bandit import HOLD_MS, Bandit
 from stream_bandit.engine.clock import BEFORE_TIME
-from stream_bandit.service.broker import Extent
+from stream_bandit.engine.join import Join
+from stream_bandit.service.broker import Clock, Extent
 from stream_bandit.service.click_feed import EventFeed
 from stream_bandit.service.feed import Feed
 from stream_bandit.settings import Role
@@ -42,15 +43,39 @@ class _Probes:
         return self.passed is not None and now - self.passed.asked_at <= _CURRENT_MS
 
 
+class _Confirmation:
+    """How far event time is believed. Impressions are forgotten by this time, and that cannot be undone."""
+
+    def __init__(self, join: Join, clock: Clock) -> None:
+        self._join, self._clock = join, clock
+        start = min(join.confirmed, join.clicks_through)
+        self._each_second = deque([start], _CONFIRM_S + 1)
+        self._noted_at = self._period_began = clock.elapsed_ms()
+        # The least that event time has been ahead of the wall clock, in the last whole window and in this one.
+        self._leads = [start - clock.now_ms()] * 2
+        self.time = start
+
+    def note(self, event_time: int, now: int) -> None:
+        if now - self._noted_at < 1000:
+            return
+        self._noted_at, wall_time = now, self._clock.now_ms()
+        self._each_second.append(event_time)
+        self._leads[1] = min(self._leads[1], event_time - wall_time)
+        if now - self._period_began >= self._join.window.ms:
+            self._period_began, self._leads = now, [self._leads[1], event_time - wall_time]
+        # A backlog may race up to the present. A leap past it is a wrong clock, until it has lasted a window.
+        self.time = min(*self._each_second, wall_time + max(0, min(self._leads)))
+
+
 class Watermark:
     """Replaced whenever the worker gains shards, since the feeds then go back."""
 
-    def __init__(self, bandit: Bandit, requests: Feed, events: Sequence[EventFeed], now: int) -> None:
+    def __init__(self, bandit: Bandit, requests: Feed, events: Sequence[EventFeed], clock: Clock) -> None:
         self._bandit, self._request_feed = bandit, requests
         self._requests, self._events = _Probes(requests), {feed: _Probes(feed) for feed in events}
         self._latest_by_shard: dict[int, int] = {}
-        self._served_at = self._noted_at = now
-        self._each_second = deque([min(bandit.join.confirmed, bandit.join.clicks_through)], _CONFIRM_S + 1)
+        self._served_at = clock.elapsed_ms()
+        self._confirmation = _Confirmation(bandit.join, clock)
 
     def served(self, latest_by_shard: dict[int, int], now: int) -> None:
         self._latest_by_shard.update(latest_by_shard)
@@ -74,10 +99,8 @@ class Watermark:
         # While a feed lags, time otherwise only moves forward, and a wrong clock would never be taken back.
         event_time = min(event_time, self._running_time(now))
         self._bandit.advance(event_time)
-        if now - self._noted_at >= 1000:
-            self._each_second.append(event_time)
-            self._noted_at = now
-        self._bandit.join.confirmed = min(self._each_second)
+        self._confirmation.note(event_time, now)
+        self._bandit.join.confirmed = self._confirmation.time
         if self._requests.passed is not None:
             for feed in self._events:
                 feed.held.release(self._requests.passed.asked_at - HOLD_MS)

@@ -1,8 +1,9 @@
 import pytest
+from structlog.testing import capture_logs
 
 from stream_bandit import InvalidInput
 from stream_bandit.store import evidence_log
-from tests.operations.site import Site
+from tests.operations.site import Site, events
 
 
 def attacked(**settings):
@@ -77,6 +78,22 @@ def test_impressions_still_open_from_the_attack_teach_nothing_afterwards(restart
     # The worker goes on learning from them until its next checkpoint brings the rollback.
     assert site.ad("b")["rate"] == pytest.approx(rate, abs=0.1)
     site.check()
+
+
+def test_rollback_forgets_how_quickly_the_bots_clicked():
+    site = Site(rates={"a": 0.5})
+    site.mean_delay_s = 10
+    site.play(60)
+    before = site.clock.now_ms()
+    site.mean_delay_s = 0.01
+    site.play(10, per_s=200)
+    site.mean_delay_s = 10
+
+    roll_back(site, before)
+    with capture_logs() as logs:
+        site.play(20)
+
+    assert events(logs, "summary")[-1]["click_delay_s"]["p50"] == pytest.approx(7, abs=2)
 
 
 def test_a_time_outside_what_is_retained_changes_nothing():

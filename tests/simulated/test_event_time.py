@@ -8,11 +8,12 @@ HOUR = 3_600_000
 
 
 @pytest.mark.parametrize("crash", [False, True])
-def test_a_burst_from_a_server_with_a_wrong_clock_loses_no_click(crash):
+@pytest.mark.parametrize("seconds", [12, 40])
+def test_a_server_with_a_wrong_clock_loses_no_click(crash, seconds):
     world = serving(window_s=60)
     shown = send(world, 20)
     world.run()
-    for _ in range(12):
+    for _ in range(seconds):
         world.request(time=world.clock.now_ms() + 9 * HOUR)
         world.run(1)
     if crash:
@@ -24,6 +25,17 @@ def test_a_burst_from_a_server_with_a_wrong_clock_loses_no_click(crash):
 
     world.check()
     assert world.stored()[0]["clicks"] == 20
+
+
+def test_a_clock_that_stays_ahead_is_believed_in_the_end():
+    world = serving(window_s=60)
+    for _ in range(200):
+        for _ in range(20):
+            world.request(time=world.clock.now_ms() + 9 * HOUR)
+        world.run(2, step_ms=1000)
+
+    kept = len(world.processes[0].worker.tenure.bandit.join.impressions)
+    assert kept < 2000  # The window and its grace hold 1,800.
 
 
 def test_history_played_faster_than_it_happened_earns_all_its_clicks():
