@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,11 +15,11 @@ from stream_bandit.backtest.history import CatalogHistory
 from stream_bandit.backtest.joining import OFFSET_BITS, impressions_in, joined, rendered, rewards_of
 from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_values, no_progress, notes_of
 from stream_bandit.backtest.spool import Spool
-from stream_bandit.engine.ad import Ad, parse_ad
 from stream_bandit.engine.batches import Reason
 from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.commands.reader import Reader, place
+from stream_bandit.service.catalog_changes import Change, changes_in
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
@@ -39,15 +38,15 @@ class _Topics:
         self.complete_since: dict[Role, int] = {}  # for a topic whose oldest records are gone
 
     def _records(self, role: Role, kind: str, now_ms: int | None) -> Iterator[pa.RecordBatch]:
-        with Reader(self._settings, role, self._partitions[role]) as reader:
-            spans, since = reader.spans(), self._period.start - _FURTHEST_AHEAD_MS
+        with TopicReader(self._settings, role, self._partitions[role]) as reader:
+            spans, since = dict(enumerate(reader.spans())), self._period.start - _FURTHEST_AHEAD_MS
             starts = reader.offsets_at(since) if since > 0 else {}
             trimmed = {at for at, (oldest, _) in spans.items() if oldest > 0 and starts.get(at, oldest) == oldest}
             read, total = 0, sum(end - max(oldest, starts.get(at, 0)) for at, (oldest, end) in spans.items())
             for messages in reader.to_end(starts):
-                records, rows, rejected = self._codec.decode(kind, [message.value() for message in messages], now_ms)
+                records, rows, rejected = self._codec.decode(kind, messages.values, now_ms)
                 self.notes[f"Messages in {role} that could not be read: {{}}."] += len(rejected)
-                partition, offset = np.array(list(map(place, messages)))[rows].T
+                partition, offset = messages.partitions[rows], messages.offsets[rows]
                 times = records["time"].view(pa.int64())
                 for at in trimmed.intersection(partition.tolist()):
                     oldest = times[int((partition == at).argmax())].as_py()
@@ -79,17 +78,13 @@ class _Topics:
     def renders(self, now_ms: int) -> Iterator[pa.RecordBatch]:
         return self._records("renders", "render", now_ms)
 
-    def catalog(self) -> Iterator[tuple[int, str, Ad | None]]:
-        with Reader(self._settings, "catalog", 1) as reader:
+    def catalog(self) -> Iterator[Change]:
+        with TopicReader(self._settings, "catalog", 1) as reader:
             self.notes["Changes to the catalog that retention has removed: {}."] += reader.spans()[0][0]
             for messages in reader.to_end({}):
-                for message in messages:
-                    value, key = message.value(), message.key() or ""
-                    try:
-                        ad = parse_ad({"ad_id": key} if value is None else self._codec.decode_record("ad", value))
-                        yield place(message)[1], ad.ad_id, None if value is None else ad
-                    except InvalidInput:
-                        self.notes["Messages in catalog that could not be read: {}."] += 1
+                changes, rejected = changes_in(messages, self._codec)
+                self.notes["Messages in catalog that could not be read: {}."] += len(rejected)
+                yield from changes.values()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from stream_bandit.engine.ad import Ad
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import logs
 from stream_bandit.service.commands.ads import publish_ads
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.warm_up import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience
@@ -56,7 +56,7 @@ def demo(
     options = settings.model_dump(include={"policy", "floor", "seed"})
     with embedded_services(**options, window_s=_WINDOW_S, deadline_s=0, summary_s=_PATIENCE_S) as embedded:
         publish_ads(embedded, [Ad(ad_id=ad_id) for ad_id in SAMPLE_RATES])
-        with running_worker(embedded) as worker_died, Reader(embedded, "decisions", PARTITIONS) as decisions:
+        with running_worker(embedded) as worker_died, TopicReader(embedded, "decisions", PARTITIONS) as decisions:
             traffic = Traffic(embedded, decisions, Audience(_CLICK_DELAY_S, settings.seed), _RATE, _PATIENCE_S)
 
             def stopped() -> bool:

@@ -11,7 +11,7 @@ from stream_bandit.cli.sources import parse_pairs
 from stream_bandit.cli.terminal import print_json
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service.commands.publisher import Publisher
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.wire import Codec
@@ -51,17 +51,18 @@ def request(
     partitions = check_topics(settings, "requests", "decisions")
     codec, publisher = Codec.from_settings(settings), Publisher(settings)
     codec.prepare("request")
-    with Reader(settings, "decisions", partitions["decisions"]) as decisions:
-        decisions.start_at(decisions.ends())
+    with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
+        decisions.skip_to_end()
         now_ms, deadline = int(time.time() * 1000), time.monotonic() + timeout_s
         # It expires when we stop waiting, so that a worker started later shows no ad for it.
         record: dict[str, Any] = {**fields, "time": now_ms, "expires_at": now_ms + timeout_s * 1000}
         publisher.send("requests", codec.encode_record("request", record), user_id or request_id)
         publisher.flush()
         while time.monotonic() < deadline:
-            for message in decisions.poll():
-                if message.key() == request_id.encode():
-                    print_json(codec.decode_record("decision", message.value() or b""))
+            messages = decisions.poll()
+            for row, value in enumerate(messages.values):
+                if value and messages.key(row) == request_id.encode():
+                    print_json(codec.decode_record("decision", value))
                     return
     raise StreamBanditError(
         f"No decision came within {timeout_s} s. Check that `stream-bandit run` is running with the same settings, "

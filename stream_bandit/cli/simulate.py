@@ -11,7 +11,7 @@ from stream_bandit.cli.terminal import counted, every, print_table, say, stop_on
 from stream_bandit.engine.ad import Ad
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.service.commands.ads import current_ads, publish_ads
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience, sample_ad_ids, true_rates
@@ -50,7 +50,7 @@ def simulate(
 
     total = math.ceil(rate * duration_s) if duration_s else math.inf
     end, progress_due = time.monotonic() + (duration_s or math.inf), every(_PROGRESS_S)
-    with Reader(settings, "decisions", partitions["decisions"]) as decisions:
+    with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
         traffic = Traffic(settings, decisions, Audience(click_delay_s, settings.seed), rate, _PATIENCE_S)
 
         def stopped() -> bool:

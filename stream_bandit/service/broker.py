@@ -55,9 +55,20 @@ class Messages:
     # The next offset of each partition that moved. Transaction markers put it past the last message.
     reached: dict[int, int] = field(default_factory=dict)
     out_of_range: bool = False  # Kafka no longer has an offset that was asked for
+    headers: Callable[[int], Sequence[tuple[str, bytes | None]]] = lambda row: ()
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def take(self, rows: Array) -> "Messages":
+        return Messages(
+            [self.values[row] for row in rows.tolist()],
+            self.partitions[rows],
+            self.offsets[rows],
+            lambda: self.timestamps()[rows],
+            lambda row: self.key(rows[row]),
+            headers=lambda row: self.headers(rows[row]),
+        )
 
 
 class Reader(Protocol):

@@ -1,6 +1,6 @@
 """A reader with the offsets that have really been handled."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from stream_bandit.service.broker import BrokerUnavailable, Messages, Reader
 
@@ -49,12 +49,18 @@ class Feed:
     def has_reached(self, ends: list[int]) -> bool:
         return not any(self.lag(ends).values())
 
-    def catch_up(self, ends: list[int]) -> None:
+    def pump_to(self, ends: list[int]) -> Iterator[None]:
+        """Handle all before these offsets, and yield after each read."""
         empty_reads = 0
         while not self.has_reached(ends):
             empty_reads = 0 if self.pump(_WAIT_S) else empty_reads + 1
             if empty_reads > _PATIENCE_READS or self.out_of_range:
-                raise BrokerUnavailable("Kafka stopped answering during recovery.")
+                raise BrokerUnavailable("Kafka stopped answering before a topic had been read to its end.")
+            yield
+
+    def catch_up(self, ends: list[int]) -> None:
+        for _ in self.pump_to(ends):
+            pass
 
     def close(self) -> None:
         self._reader.close()

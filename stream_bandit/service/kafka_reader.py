@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import structlog
@@ -65,6 +65,7 @@ class KafkaReader:
             lambda row: messages[row].key(),
             reached,
             out_of_range,
+            lambda row: cast(Any, messages[row].headers()) or (),
         )
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from stream_bandit.engine.batches import Clicks
 from stream_bandit.engine.held import HeldEvents
-from stream_bandit.service.click_feed import EventFeed
+from stream_bandit.service.event_feed import EventFeed
 
 
 class RenderFeed(EventFeed):

@@ -21,7 +21,8 @@ from stream_bandit.evidence import rollbacks
 from stream_bandit.service.answered import Answered
 from stream_bandit.service.broker import Broker, Clock, Extent, Messages
 from stream_bandit.service.catalog_feed import CatalogFeed
-from stream_bandit.service.click_feed import ClickFeed, EventFeed
+from stream_bandit.service.click_feed import ClickFeed
+from stream_bandit.service.event_feed import EventFeed
 from stream_bandit.service.feed import Feed
 from stream_bandit.service.journal import CheckpointJournal
 from stream_bandit.service.key_check import KeyCheck

@@ -8,7 +8,7 @@ from stream_bandit.engine.bandit import HOLD_MS, Bandit
 from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.engine.join import Join
 from stream_bandit.service.broker import Clock, Extent
-from stream_bandit.service.click_feed import EventFeed
+from stream_bandit.service.event_feed import EventFeed
 from stream_bandit.service.feed import Feed
 from stream_bandit.settings import Role
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from stream_bandit.service.commands.publisher import Publisher
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.settings import Role, Settings
 from stream_bandit.simulation.audience import Audience
 from stream_bandit.wire import Codec
@@ -20,7 +20,7 @@ _MOST_UNANSWERED = 4_000
 
 class Traffic:
     def __init__(
-        self, settings: Settings, decisions: Reader, audience: Audience, rate: float, patience_s: float
+        self, settings: Settings, decisions: TopicReader, audience: Audience, rate: float, patience_s: float
     ) -> None:
         self.sent = self.answered = self.abandoned = 0
         self.shown: Counter[str] = Counter()
@@ -33,7 +33,7 @@ class Traffic:
         self._clicks_due: list[tuple[float, str, str]] = []
         for kind in ("request", "click", *["render"] * self._renders):
             self._codec.prepare(kind)
-        decisions.start_at(decisions.ends())
+        decisions.skip_to_end()
 
     @property
     def is_settled(self) -> bool:
@@ -65,7 +65,8 @@ class Traffic:
             self._publisher.send("requests", value, visit["user_id"])
 
     def _react(self) -> None:
-        if not (values := [message.value() for message in self._decisions.poll(_TICK_S)]):
+        time.sleep(_TICK_S)  # so that requests go out, and decisions come in, in batches
+        if not (values := self._decisions.poll(0).values):
             return
         records = self._codec.decode("decision", values).records
         decided = zip(records["request_id"].to_pylist(), records["ad_id"].to_pylist(), strict=True)

@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from stream_bandit import decode, encode
 from stream_bandit.service.commands.publisher import Publisher
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.run import serve
 from stream_bandit.service.topics import create_topics
 from stream_bandit.settings import Settings
@@ -76,8 +76,8 @@ def test_served_traffic_replays_to_the_live_impressions_and_clicks(brokers, data
 
         try:
             wait_for("requests", total=600)
-            with Reader(topics.settings, "decisions", 2) as reader:
-                decisions = [decode("decision", m.value()) for batch in reader.to_end({}) for m in batch]
+            with TopicReader(topics.settings, "decisions", 2) as reader:
+                decisions = [decode("decision", value) for batch in reader.to_end({}) for value in batch.values]
             sent = 0
             for own in (own for own in decisions if own["ad_id"]):
                 number = int(own["request_id"][1:])
@@ -136,8 +136,8 @@ def test_only_first_answers_that_showed_an_ad_count_and_nothing_is_written(topic
     assert result["notes"] == ["Messages in decisions that could not be read: 1."]
     admin = AdminClient({"bootstrap.servers": brokers})
     assert topics.settings.group not in [group.group_id for group in admin.list_consumer_groups().result().valid]
-    with Reader(topics.settings, "dead-letters", 1) as reader:
-        assert reader.ends() == {0: 0}
+    with TopicReader(topics.settings, "dead-letters", 1) as reader:
+        assert reader.spans() == [(0, 0)]
 
 
 def test_policy_chooses_among_the_ads_of_the_time(topics, tmp_path):

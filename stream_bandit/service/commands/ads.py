@@ -1,12 +1,12 @@
 """The catalog from outside a worker: what it holds now, and changes to it."""
 
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 
 from stream_bandit.engine.ad import Ad, parse_ad
-from stream_bandit.errors import InvalidInput
+from stream_bandit.service.catalog_changes import changes_in
 from stream_bandit.service.commands.publisher import Publisher
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
@@ -16,7 +16,7 @@ from stream_bandit.wire import Codec
 def current_ads(settings: Settings) -> dict[str, Ad]:
     """The checkpointed catalog, which outlives the topic's retention, then the topic's later changes."""
     check_topics(settings, "catalog")
-    ads: dict[str, Ad] = {}
+    ads: dict[str, Ad | None] = {}
     offset = 0
     if settings.database:
         with closing(Store(settings.database, settings.prefix)) as store:
@@ -24,16 +24,11 @@ def current_ads(settings: Settings) -> dict[str, Ad]:
             records, offset = store.catalog()
         ads = {ad_id: parse_ad(record) for ad_id, record in records.items()}
     codec = Codec.from_settings(settings)
-    with Reader(settings, "catalog", 1) as reader:
+    with TopicReader(settings, "catalog", 1) as reader:
         for batch in reader.to_end({0: offset}):
-            for message in batch:
-                if (value := message.value()) is None:
-                    ads.pop((message.key() or b"").decode(errors="replace"), None)
-                    continue
-                with suppress(InvalidInput):  # The workers send these to dead letters.
-                    ad = parse_ad(codec.decode_record("ad", value))
-                    ads[ad.ad_id] = ad
-    return ads
+            changes, _ = changes_in(batch, codec)  # The workers send the rest to dead letters.
+            ads.update((ad_id, ad) for _, ad_id, ad in changes.values())
+    return {ad_id: ad for ad_id, ad in ads.items() if ad is not None}
 
 
 def publish_ads(settings: Settings, ads: Iterable[Ad] = (), removed: Iterable[str] = ()) -> None:

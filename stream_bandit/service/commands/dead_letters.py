@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from confluent_kafka import Message
-
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.publisher import Publisher
-from stream_bandit.service.commands.reader import Reader
+from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
@@ -34,12 +32,11 @@ class DeadLetter:
 def read_dead_letters(settings: Settings) -> Iterator[DeadLetter]:
     partitions = check_topics(settings, "dead-letters")["dead-letters"]
     roles = {settings.topic(role): role for role in _SOURCES}
-    with Reader(settings, "dead-letters", partitions) as reader:
+    with TopicReader(settings, "dead-letters", partitions) as reader:
         for batch in reader.to_end({}):
-            for message in batch:
-                headers = _headers(message)
-                role = roles.get(headers.get("topic", ""))
-                yield DeadLetter(role, headers, message.timestamp()[1], message.key(), message.value())
+            for row, (time, value) in enumerate(zip(batch.timestamps().tolist(), batch.values, strict=True)):
+                headers = {name: text.decode(errors="replace") for name, text in batch.headers(row) if text is not None}
+                yield DeadLetter(roles.get(headers.get("topic", "")), headers, time, batch.key(row), value)
 
 
 def resend(settings: Settings, letters: Iterable[DeadLetter]) -> Counter[str]:
@@ -77,8 +74,3 @@ def _fault_of(letter: DeadLetter, codec: Codec) -> str | None:
     kind = "render" if letter.role == "renders" else "click"
     decoded, _ = codec.requests(values, now) if letter.role == "requests" else codec.clicks(values, now, kind)
     return next((cause for _, cause in decoded.rejected), None)
-
-
-def _headers(message: Message) -> dict[str, str]:
-    pairs = dict(message.headers() or ()).items()
-    return {name: value.decode(errors="replace") for name, value in pairs if isinstance(value, bytes)}
