@@ -52,7 +52,7 @@ def demo(
     start, stop, progress_due = time.monotonic(), stop_on_signal(), every(2)
     logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "warning", settings.log_format)
     say(f"{len(SAMPLE_RATES)} ads, whose click rates the {settings.policy} policy does not know. Clicks arrive late.")
-    say("Starting a worker on an embedded broker and SQLite. The first run also compiles, for about 10 s.")
+    say("Starting a worker on an embedded broker and SQLite. The first run also compiles its loops.")
     options = settings.model_dump(include={"policy", "floor", "seed"})
     with embedded_services(**options, window_s=_WINDOW_S, deadline_s=0, summary_s=_PATIENCE_S) as embedded:
         publish_ads(embedded, [Ad(ad_id=ad_id) for ad_id in SAMPLE_RATES])

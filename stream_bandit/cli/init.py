@@ -45,5 +45,5 @@ def init(
         say(f"{'Created' if topic in created else 'Found'} the topic {topic}.")
     if settings.database:
         # Otherwise the first worker would spend longer compiling than the first requests can wait.
-        say("Compiling the worker's loops. The first time on a machine, this takes about 12 s.")
+        say("Compiling the worker's loops. Only the first time on a machine is slow.")
         warm_up(settings)

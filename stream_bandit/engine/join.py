@@ -83,6 +83,7 @@ class Join:
         # The last is not a level of exposure: a decision at or before it has stopped waiting for its render.
         self.cutoffs = _complete(np.empty(0, np.int64))
         self._accounts = accounts
+        self.renders_matched = 0  # for monitoring only, so it is not saved
         self._any_render = False  # whether any impression has had to wait for a render
         self.gaps = gaps.NO_GAPS  # Impressions inside these are in the books, and nowhere else in the ledger.
         self.rolled_back = gaps.NO_GAPS  # Likewise, but what they had taught was taken out of the ledger for us.
@@ -189,7 +190,9 @@ class Join:
 
     def _confirm(self, renders: Arrays, rows: Array) -> None:
         timely = self.window.covers(self.impressions["time"][rows], renders["time"])
-        self._mark_rendered(np.unique(rows[timely & self._names_its_ad(renders, rows) & ~self._lapsed(rows)]))
+        rows = np.unique(rows[timely & self._names_its_ad(renders, rows) & ~self._lapsed(rows)])
+        self.renders_matched += len(rows)
+        self._mark_rendered(rows)
 
     def _mark_rendered(self, rows: Array) -> None:
         if len(rows := rows[self._unseen(rows)]):

@@ -27,7 +27,7 @@ def serve(settings: Settings, stop: threading.Event) -> None:
         worker = Worker(settings, KafkaBroker(settings, stop), store)
         if settings.metrics_port:
             stack.enter_context(closing(Endpoints(settings.metrics_host, settings.metrics_port, worker.monitor)))
-        log.info("starting", note="The first start on a machine compiles for about 15 s.")
+        log.info("starting", note="The first start on a machine compiles the numeric loops.")
         warm_up(settings)
         log.info("started", worker=worker.name, policy=settings.policy, window_s=settings.window_s)
         # Start-up objects live for ever, and scanning them again would stall a batch for tens of milliseconds.

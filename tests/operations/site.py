@@ -15,6 +15,7 @@ class Site(Deployment):
         super().__init__(ads=self.rates, **{"window_s": 60, "checkpoint_s": 2, "deadline_s": 10, **settings})
         self.mean_delay_s = 3
         self.track = self.click  # Replace it to break the tracker.
+        self.display = self.render if self.settings.renders else lambda request_id: None
         self._rng, self._due, self._seen = np.random.default_rng(5), [], Counter()
         for _ in range(workers):
             self.start()
@@ -29,6 +30,7 @@ class Site(Deployment):
             self.run(1, step_ms=1000)
             for decision in self._new_decisions():
                 shown[decision["ad_id"]] += 1
+                self.display(decision["request_id"])
                 if self._rng.random() < self.rates.get(decision["ad_id"], 0):
                     delay_ms = int(1000 * self._rng.exponential(self.mean_delay_s))
                     heapq.heappush(self._due, (self.clock.now_ms() + delay_ms, decision["request_id"]))
@@ -36,6 +38,10 @@ class Site(Deployment):
                 time, request_id = heapq.heappop(self._due)
                 self.track(request_id, time=time)
         return Counter({ad_id: count / shown.total() for ad_id, count in shown.items()})
+
+    def render(self, request_id):
+        render = {"request_id": request_id, "time": self.clock.now_ms()}
+        self.cluster.append("renders", 0, stream_bandit.encode("render", render))
 
     def _new_decisions(self):
         for shard, log in enumerate(self.cluster.topics["decisions"].logs):

@@ -45,6 +45,23 @@ def test_clicks_stopped(logs):
     assert alarms(logs) == ["+clicks_stopped", "-clicks_stopped"]
 
 
+@pytest.mark.parametrize("fault", ["silence", "wrong ids"])
+def test_renders_stopped(logs, fault):
+    site = Site(renders=True)
+    site.play(1, per_s=400)
+    site.play(90, per_s=0)
+    site.play(20)
+    assert alarms(logs) == []
+
+    site.display = lambda request_id: fault == "wrong ids" and site.render(f"not {request_id}")
+    site.play(110)
+    assert alarms(logs) == ["+renders_stopped"]
+
+    site.display = site.render
+    site.play(20)
+    assert alarms(logs) == ["+renders_stopped", "-renders_stopped"]
+
+
 def test_a_click_topic_that_is_read_late_is_not_silence(logs):
     site = Site()
     site.play(30)

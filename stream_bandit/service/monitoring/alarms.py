@@ -21,6 +21,12 @@ ADVICE = {
         "Many clicks come after the window has closed, and earn nothing.",
         "Raise --window-s, or check that a click's time is when it happened, by a correct clock.",
     ),
+    "renders_stopped": (
+        "Ads are being decided, but no render matches one. Only those that are clicked are counted and billed, so "
+        "every learned rate is rising toward 100%.",
+        "Check that the page reports renders with the request's request_id, and the summary's lag. Unless the missing "
+        "ones can still be delivered, then run `stream-bandit rollback` to before they stopped.",
+    ),
     "falling_behind": (
         "Requests wait too long: the workers are overloaded or blocked by Kafka, or the ad server's clock is slow.",
         "Add workers, up to the number of request partitions. Check the librdkafka events, and the clocks.",
@@ -39,7 +45,9 @@ ADVICE = {
     ),
 }
 _UNMATCHED = ("orphan", "all_mismatched")  # of the whole deployment, and known only to the owner of shard 0
-_CLICKS_TO_CLEAR = 10
+_EVENTS_TO_CLEAR = 10
+_MISSING_RENDERS = 200  # Even if only a tenth of all ads is displayed, chance gives such a run once in 10^9.
+_RENDER_WAIT_MS = 60_000
 
 
 @dataclass
@@ -67,6 +75,26 @@ class _Share:
         return verdict, {"share": round(share, 4), "out_of": among}
 
 
+class _Renders:
+    """Judges whether renders have stopped: many ads were decided since the last one, and a while has passed since."""
+
+    def __init__(self) -> None:
+        self._at_last_render = Vitals(0)
+        self._overdue_at: int | None = None
+        self._renders_when_stopped = 0
+
+    def judge(self, now: Vitals) -> tuple[bool | None, dict[str, Any]]:
+        renders = now.counts["renders"]
+        if renders > self._at_last_render.counts["renders"]:
+            self._at_last_render, self._overdue_at = now, None
+        missing = now.total(*SHOWN) - self._at_last_render.total(*SHOWN)
+        if missing >= _MISSING_RENDERS and self._overdue_at is None:
+            self._overdue_at = now.at_ms + _RENDER_WAIT_MS
+        if stopped := self._overdue_at is not None and now.at_ms >= self._overdue_at:
+            self._renders_when_stopped = renders
+        return _verdict(stopped, renders >= self._renders_when_stopped + _EVENTS_TO_CLEAR), {"unrendered": missing}
+
+
 def _verdict(raises: bool, clears: bool) -> bool | None:
     """None, between the two, leaves an alarm as it is, so that one near its threshold does not flap."""
     return True if raises else False if clears else None
@@ -78,16 +106,18 @@ class Alarms:
         self._overdue_s = max(10, 5 * settings.checkpoint_s)
         self._last = Vitals(0)
         self._credited_when_paused = 0
-        self._shares = {
+        self._judges: dict[str, _Share | _Renders] = {
             "clicks_unmatched": _Share(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
             "clicks_late": _Share(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
             "falling_behind": _Share(("slow",), REASONS, 0.25, 0.01, 20),
             "dead_letters_rising": _Share(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
             "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *SHOWN), 0.9, 0.5, 20),
         }
+        if settings.renders:
+            self._judges["renders_stopped"] = _Renders()
 
     def review(self, now: Vitals) -> None:
-        verdicts = {name: share.judge(now) for name, share in self._shares.items()}
+        verdicts = {name: judge.judge(now) for name, judge in self._judges.items()}
         last, self._last = self._last, now
         if now.total("dead_letters", *REASONS) == last.total("dead_letters", *REASONS):
             # With no request handled there is no latency to judge: the worker is either stuck or idle.
@@ -96,7 +126,7 @@ class Alarms:
 
         if now.learning_paused:
             self._credited_when_paused = now.counts["credited"]
-        resumed = now.counts["credited"] >= self._credited_when_paused + _CLICKS_TO_CLEAR
+        resumed = now.counts["credited"] >= self._credited_when_paused + _EVENTS_TO_CLEAR
         verdicts["clicks_stopped"] = _verdict(now.learning_paused, resumed), {}
 
         # What a worker can no longer see is for the new owner of its shards to judge.

@@ -155,7 +155,9 @@ class Monitor:
 
     def _follow(self, watch: _Watch) -> dict[str, Any]:
         tenure, bandit, join = watch.tenure, watch.tenure.bandit, watch.tenure.bandit.join
-        new, watch.counts = bandit.counts - watch.counts, bandit.counts.copy()
+        counts = bandit.counts + Counter(renders=join.renders_matched)
+        new, watch.counts = counts - watch.counts, counts
+        self._counts["renders"] += new["renders"]
         self._counts.update({outcome: new[name] for outcome, name in _OUTCOMES.items()})
         watch.clicks.step(sum(self._counts[name] for name in SHOWN) - self._vitals.total(*SHOWN), new["clicks"])
         delays_s = join.delays.quantiles(np.array(DELAY_QUANTILES), join.clicks_through) / 1000
