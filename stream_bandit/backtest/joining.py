@@ -84,7 +84,7 @@ def rewards_of(impressions: Iterable[pa.RecordBatch], clicks: Spool, window_s: f
     def observe(before: int) -> Iterator[pa.RecordBatch]:
         for records in cursor.before(before):
             batch = clicks_from(records["request_id"], records["time"], records["ad_id"])
-            yield from rewards.take(join.click(batch, batch.time))
+            yield from rewards.take(join.click(batch, batch.time.copy))
             join.held.release(int(batch.time[-1]) - join.window.ms - HOLD_MS)
 
     for block in impressions:

@@ -27,8 +27,9 @@ class Fifo:
     def append(self, count: int, values: Mapping[str, Any]) -> None:
         if self._end + count > self._capacity:
             self._make_room(len(self) + count)
+        columns, added = self._columns, slice(self._end, self._end + count)
         for name, value in values.items():
-            self._columns[name][self._end : self._end + count] = value
+            columns[name][added] = value
         self._end += count
 
     def drop_first(self, count: int) -> None:

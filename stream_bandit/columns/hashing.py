@@ -27,6 +27,14 @@ def unit_interval(word: Any) -> Any:
 
 
 @kernel
+def _word(data: Array, start: int, size: int) -> np.uint64:
+    word = np.uint64(0)
+    for at in range(size):
+        word = (word << np.uint64(8)) | np.uint64(data[np.uint64(start) + np.uint64(at)])
+    return word
+
+
+@kernel
 def _hash_slices(offsets: Array, data: Array) -> tuple[Array, Array]:
     keys = np.empty(len(offsets) - 1, np.uint64)
     sizes = np.empty(len(keys), np.int32)
@@ -34,9 +42,8 @@ def _hash_slices(offsets: Array, data: Array) -> tuple[Array, Array]:
         start, end = offsets[row], offsets[row + 1]
         state = mix(np.uint64(end - start) + np.uint64(0x9E3779B97F4A7C15))
         for chunk in range(start, end, 8):
-            word = np.uint64(0)
-            for at in range(chunk, min(chunk + 8, end)):
-                word = (word << np.uint64(8)) | np.uint64(data[at])
+            # With a constant size, the compiler reads a whole chunk in one instruction.
+            word = _word(data, chunk, 8) if chunk + 8 <= end else _word(data, chunk, end - chunk)
             state = mix(state ^ word)
         keys[row] = max(state, np.uint64(1))
         sizes[row] = end - start
@@ -51,7 +58,8 @@ def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
     offsets = np.frombuffer(offset_buffer, np.int32, len(text) + 1, 4 * text.offset)
     data = np.frombuffer(data_buffer or b"", np.uint8)
     # Numba would compile once more for buffers that happen to be writable.
-    offsets.flags.writeable = data.flags.writeable = False
+    offsets.setflags(write=False)
+    data.setflags(write=False)
     keys, sizes = _hash_slices(offsets, data)
     if text.null_count:
         keys[text.is_null().to_numpy(zero_copy_only=False)] = MISSING

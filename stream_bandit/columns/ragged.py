@@ -8,16 +8,28 @@ from stream_bandit.columns.kernel import Array, kernel
 
 
 @kernel
-def gather_positions(starts: Array, lengths: Array) -> tuple[Array, Array]:
-    """The offsets of the given slices laid end to end, and where each of their items comes from."""
-    offsets = np.zeros(len(starts) + 1, np.int64)
-    for row in range(len(starts)):
-        offsets[row + 1] = offsets[row] + lengths[row]
-    positions = np.empty(offsets[-1], np.int64)
-    for row in range(len(starts)):
-        for item in range(lengths[row]):
-            positions[offsets[row] + item] = starts[row] + item
-    return offsets, positions
+def _gather_positions(offsets: Array, rows: Array) -> tuple[Array, Array]:
+    """The offsets of the given rows laid end to end, and where each of their items comes from."""
+    taken = np.zeros(len(rows) + 1, np.int64)
+    for at in range(len(rows)):
+        taken[at + 1] = taken[at] + offsets[rows[at] + 1] - offsets[rows[at]]
+    positions = np.empty(taken[-1], np.int64)
+    for at in range(len(rows)):
+        for item in range(taken[at + 1] - taken[at]):
+            positions[taken[at] + item] = offsets[rows[at]] + item
+    return taken, positions
+
+
+@kernel
+def _padded(offsets: Array, values: Array, rows: Array) -> Array:
+    width = 0
+    for row in rows:
+        width = max(width, offsets[row + 1] - offsets[row])
+    matrix = np.zeros((len(rows), width), values.dtype)
+    for at in range(len(rows)):
+        for item in range(offsets[rows[at] + 1] - offsets[rows[at]]):
+            matrix[at, item] = values[offsets[rows[at]] + item]
+    return matrix
 
 
 class Ragged(NamedTuple):
@@ -44,12 +56,9 @@ class Ragged(NamedTuple):
         return np.repeat(np.arange(len(self.offsets) - 1), self.lengths)
 
     def take(self, rows: Array) -> "Ragged":
-        offsets, positions = gather_positions(self.offsets[rows], self.lengths[rows])
+        offsets, positions = _gather_positions(self.offsets, rows)
         return Ragged(offsets, self.values[positions])
 
-    def padded(self) -> Array:
-        """A matrix with a row for each row, filled out with zeros."""
-        lengths = self.lengths
-        matrix = np.zeros((len(lengths), lengths.max(initial=0)), self.values.dtype)
-        matrix[np.arange(matrix.shape[1]) < lengths[:, None]] = self.values
-        return matrix
+    def padded(self, rows: Array | None = None) -> Array:
+        """A matrix of these rows, or of all, filled out with zeros."""
+        return _padded(self.offsets, self.values, np.arange(len(self.offsets) - 1) if rows is None else rows)

@@ -12,7 +12,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import report, snapshot
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.engine.bandit import DEFAULT_FLOOR, DEFAULT_WINDOW_S, HOLD_MS, Bandit, Options
-from stream_bandit.engine.batches import REASON_NAMES, Reason
+from stream_bandit.engine.batches import REASON_NAMES
 from stream_bandit.engine.inputs import clicks_from, milliseconds, refuse_faults, requests_from, texts
 from stream_bandit.engine.rules.why import explain_request
 from stream_bandit.errors import InvalidInput, explain
@@ -93,14 +93,16 @@ class Engine:
         refuse_faults(requests)
         bandit = self._bandit
         choices = bandit.decide(requests)
-        if (choices.reason != Reason.stale.value).any():
-            for held in (bandit.join.held, bandit.join.held_renders):
+        for held in (bandit.join.held, bandit.join.held_renders):
+            if len(held) and not requests.stale.all():
                 held.bring_forward(bandit.clock.now + bandit.join.window.ms)
                 held.release(bandit.clock.now - HOLD_MS)
-        described, rows = bandit.catalog.terms.describe(choices.terms, len(requests))
-        terms = (np.array(column, object)[rows] for column in described.values())
-        ad_ids = bandit.catalog.ids[choices.ad]
-        return Decisions(ad_ids, choices.propensity.copy(), REASON_NAMES[choices.reason], *terms)
+        terms = [np.empty(len(choices.ad), object) for _ in range(3)]  # None throughout
+        if len(choices.terms):
+            described, rows = bandit.catalog.terms.describe(choices.terms, len(choices.ad))
+            terms = [np.array(column, object)[rows] for column in described.values()]
+        ad_ids, reasons = bandit.catalog.ids.take(choices.ad), REASON_NAMES.take(choices.reason)
+        return Decisions(ad_ids, choices.propensity, reasons, *terms)
 
     def observe_clicks(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:
         """Report clicks, in any order. `ad_id`, where given, must be the ad that was decided."""

@@ -7,27 +7,29 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
 
 from stream_bandit import limits
-from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays
-from stream_bandit.columns.key_index import group_equal
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import NO_AD, Choices, Clicks, Reason, Requests
 from stream_bandit.engine.catalog import Catalog
 from stream_bandit.engine.chooser import Chooser
 from stream_bandit.engine.clock import AFTER_TIME, BEFORE_TIME, EventClock
 from stream_bandit.engine.features import FeatureEncoder
-from stream_bandit.engine.impressions import AWAITS_RENDER, BY_FLOOR, RETRY_MS
+from stream_bandit.engine.impressions import AWAITS_RENDER, BY_FLOOR
 from stream_bandit.engine.join import Join
 from stream_bandit.engine.rules.accounts import Accounts
 from stream_bandit.engine.rules.days import Days, known_zone
 from stream_bandit.engine.rules.gate import Gate
 from stream_bandit.engine.schedule import FitSchedule
-from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
+from stream_bandit.evidence import CLICKS, TRIES, Feedback, Ledger
 from stream_bandit.policies import DEFAULT_POLICY, parse_policy
 
 HOLD_MS = 60_000  # how long a click waits for its request
 DEFAULT_WINDOW_S = 1800.0
 DEFAULT_FLOOR = 0.01
+# An impression's first marks: by whether renders are on, then by the decision's reason.
+_MARKS = np.array(
+    [[waits | BY_FLOOR * (reason is Reason.floor) for reason in Reason] for waits in (0, AWAITS_RENDER)], np.uint8
+)
 
 
 class Options(BaseModel):
@@ -57,18 +59,19 @@ class Bandit:
         self.clock = EventClock(window_ms)
         days = Days(options.timezone)
         accounts = Accounts(self.catalog, self.ledger, days)
-        self.join = Join(window_ms, self.catalog, self.counts, self._book, self._learn, accounts)
+        self.join = Join(window_ms, self.catalog, self.counts, self.ledger.books, self._learn, accounts)
         self.gate = Gate(self.catalog, self.ledger, self.join, days, self.counts)
         self.schedule = FitSchedule(window_ms)
         self.chooser = Chooser(self.policy, options.floor, self.catalog, self.ledger)
         self.follows_requests = True  # until the caller says how far clicks have been read
 
     def decide(self, requests: Requests) -> Choices:
-        choices = self._no_choices(len(requests), Reason.stale)
-        live = np.flatnonzero(~requests.stale)
-        if len(live):
-            self.join.impressions.check_room(len(live))
-            choices.put(live, self._decide_live(requests if len(live) == len(requests) else requests.take(live)))
+        if len(requests) and not np.count_nonzero(requests.stale):
+            choices = self._decide_live(requests)
+        else:
+            choices = self._no_choices(len(requests), Reason.stale)
+            if len(live := np.flatnonzero(~requests.stale)):
+                choices.put(live, self._decide_live(requests.take(live)))
         self._count(choices)
         return choices
 
@@ -86,7 +89,7 @@ class Bandit:
 
     def observe(self, clicks: Clicks, stamp: int | None = None) -> None:
         """With a `stamp`, the caller decides by `join.held.release` when unmatched clicks stop waiting."""
-        rewarded = self.join.click(clicks, self._stamps(clicks.time, stamp))
+        rewarded = self.join.click(clicks, lambda: self._stamps(clicks.time, stamp))
         if self.follows_requests and len(rewarded):
             latest = int(np.sort(rewarded)[(len(rewarded) - 1) // 2])
             if latest <= self.clock.now + self.join.window.ms:
@@ -94,7 +97,7 @@ class Bandit:
 
     def observe_renders(self, renders: Clicks, stamp: int | None = None) -> None:
         """As `observe`. Unmatched renders wait in `join.held_renders`."""
-        self.join.render(renders, self._stamps(renders.time, stamp))
+        self.join.render(renders, lambda: self._stamps(renders.time, stamp))
 
     def _stamps(self, times: Array, stamp: int | None) -> Array:
         if stamp is not None:
@@ -140,31 +143,28 @@ class Bandit:
 
     def open(self, requests: Requests, features: Ragged, choices: Choices) -> None:
         """Count these ads as shown, and wait for their clicks."""
-        by_floor = (choices.reason == Reason.floor.value) * np.uint8(BY_FLOOR)
-        self.join.open(
-            {
-                "key": requests.key,
-                "time": requests.time,
-                "ad": choices.ad,
-                "propensity": choices.propensity,
-                "shard": requests.shard,
-                "marks": by_floor | np.uint8(AWAITS_RENDER * self.options.renders),
-                "feature_count": features.lengths.astype(np.uint8),
-                "features": features.values,
-                "terms": choices.terms if len(choices.terms) else np.zeros(len(requests), np.uint32),
-            }
-        )
+        impressions = {
+            "key": requests.key,
+            "time": requests.time,
+            "ad": choices.ad,
+            "propensity": choices.propensity,
+            "shard": requests.shard,
+            "marks": _MARKS[int(self.options.renders)].take(choices.reason),
+            "feature_count": features.lengths.astype(np.uint8),
+            "features": features.values,
+            "terms": choices.terms if len(choices.terms) else np.zeros(len(choices.ad), np.uint32),
+        }
+        self.join.open(impressions)
 
     def _decide_live(self, requests: Requests) -> Choices:
-        self.tick(requests.time)
         impressions = self.join.impressions
-        earlier = impressions.find_retried(requests.key, requests.time, requests.shard)
-        original = _first_of_repeats(requests)
-        repeated = original != np.arange(len(requests))
-        if earlier.max() < 0 and not repeated.any():
+        impressions.check_room(len(requests))
+        self.tick(requests.time)
+        earlier, original, retries = impressions.find_retried(requests.key, requests.time, requests.shard)
+        if not retries:
             return self._decide_new(requests)
 
-        choices = self._no_choices(len(requests), Reason.retry)
+        choices, repeated = self._no_choices(len(requests), Reason.retry), original != np.arange(len(requests))
         known = np.flatnonzero(earlier >= 0)
         choices.ad[known] = impressions["ad"][earlier[known]]
         choices.propensity[known] = impressions["propensity"][earlier[known]]
@@ -190,7 +190,7 @@ class Bandit:
             choices = self.gate.choose(chooser, chooser.rules, requests, features, self.clock.now, self.rng)
         else:
             choices = chooser.choose(chooser.eligibility(requests), features, self.rng)
-        shown = np.flatnonzero(choices.ad != NO_AD)
+        [shown] = (choices.ad != NO_AD).nonzero()
         if len(shown) == len(requests):
             self.open(requests, features, choices)
         elif len(shown):
@@ -212,10 +212,6 @@ class Bandit:
         self.counts["no_eligible_ad"] += reasons[Reason.no_eligible_ad]
         self.counts["stale"] += reasons[Reason.stale]
 
-    def _book(self, feedback: Feedback) -> None:
-        if feedback.column != EXPOSURE:
-            self.ledger.books.add(feedback.ad_key, feedback.column, feedback.amount)
-
     def _learn(self, feedback: Feedback) -> None:
         feedback.add_to(self.ledger)
         self.policy.learn(feedback, self.ledger, self.memory)
@@ -223,19 +219,3 @@ class Bandit:
             self.schedule.count_clicks(len(feedback.amount))
         elif feedback.column == TRIES:
             self.schedule.count_tries(len(feedback.amount))
-
-
-def _first_of_repeats(requests: Requests) -> Array:
-    """For each request, the row of the same batch that it retries, or its own."""
-    group, first = group_equal(requests.key ^ mix(requests.shard.astype(np.uint64)))
-    original: Array = first[group]
-    if len(first) < len(requests):
-        # An id used again after more than a minute starts afresh, and later repeats retry that use.
-        apart = np.flatnonzero(np.abs(requests.time - requests.time[original]) > RETRY_MS)
-        latest: dict[int, int] = {}
-        for row in apart.tolist():
-            previous = latest.get(group[row])
-            if previous is None or abs(requests.time[row] - requests.time[previous]) > RETRY_MS:
-                previous = latest[group[row]] = row
-            original[row] = previous
-    return original

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from stream_bandit import limits
-from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.columns.ragged import Ragged
 
 NO_AD = -1
@@ -50,6 +50,15 @@ class Choices(NamedTuple):
                 column[rows] = values
 
 
+@kernel
+def _extremes(id_bytes: Array, time: Array) -> tuple[int, int, int, int]:
+    shortest, longest, earliest, latest = 1, 1, 0, 0
+    for row in range(len(time)):
+        shortest, longest = min(shortest, id_bytes[row]), max(longest, id_bytes[row])
+        earliest, latest = min(earliest, time[row]), max(latest, time[row])
+    return shortest, longest, earliest, latest
+
+
 @dataclass
 class _Batch:
     key: Array  # of the request id
@@ -64,9 +73,13 @@ class _Batch:
 
     def faults(self) -> Iterator[tuple[Array, str]]:
         """Each way in which rows can be unusable: a mask of those rows, and the cause."""
-        yield self.id_bytes == 0, "request_id is empty"
-        yield self.id_bytes > limits.MAX_ID_BYTES, f"request_id is longer than {limits.MAX_ID_BYTES} bytes"
-        yield (self.time < -_END_OF_TIME) | (self.time > _END_OF_TIME), "time is not in epoch milliseconds"
+        shortest, longest, earliest, latest = _extremes(self.id_bytes, self.time)
+        if not shortest:
+            yield self.id_bytes == 0, "request_id is empty"
+        if longest > limits.MAX_ID_BYTES:
+            yield self.id_bytes > limits.MAX_ID_BYTES, f"request_id is longer than {limits.MAX_ID_BYTES} bytes"
+        if earliest < -_END_OF_TIME or latest > _END_OF_TIME:
+            yield (self.time < -_END_OF_TIME) | (self.time > _END_OF_TIME), "time is not in epoch milliseconds"
 
 
 @dataclass

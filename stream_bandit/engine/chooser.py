@@ -7,11 +7,10 @@ import numpy as np
 from numpy.random import Generator
 
 from stream_bandit.columns.kernel import Array, Arrays
-from stream_bandit.columns.key_index import group_equal
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import NO_AD, Choices, Reason, Requests
 from stream_bandit.engine.catalog import Catalog
-from stream_bandit.engine.eligibility import Eligibility, contenders, signatures
+from stream_bandit.engine.eligibility import Eligibility, contenders, group_alike
 from stream_bandit.engine.odds import Odds, draw, leave_room
 from stream_bandit.engine.rules.placements import PlacementLifts, lifts_at
 from stream_bandit.engine.rules.rulebook import Rulebook
@@ -45,6 +44,7 @@ class Chooser:
         # A placement lifts all click rates alike, so it changes the ranking only against a price per impression.
         self._lift_matters = bool(per_click.any() and per_impression.any())
         self._all_allowed = np.ones((1, ads), bool), np.array([ads])
+        self._no_ads = self.position_of_slot[:0]
         self.model: Model = {}
 
     def fit(self, memory: Arrays, horizon: int, rng: Generator, exposure_scale: Array) -> None:
@@ -62,7 +62,7 @@ class Chooser:
     def positions(self, ad_keys: Array) -> Array:
         """Where these ads are among the active ones, or -1."""
         if not len(ad_keys):
-            return self.position_of_slot[:0]
+            return self._no_ads
         return self.position_of_slot[np.minimum(self._catalog.index.find(ad_keys), len(self.position_of_slot) - 1)]
 
     def eligibility(self, requests: Requests, closed: Array | None = None, held: Ragged | None = None) -> Eligibility:
@@ -80,41 +80,53 @@ class Chooser:
 
     def odds(self, eligibility: Eligibility, features: Ragged) -> Iterator[Odds]:
         """The odds for every request, a bounded number of groups at a time. Changes nothing."""
-        policy, evidence = self._policy, self.evidence
-        by_placement = self._lift_matters and "placement_lifts" in self.model
-        used = _ALL_FEATURES if policy.contextual else int(by_placement)
-        group, first = group_equal(signatures(eligibility, *features, used))
-        width = min(evidence.ads, policy.shortlist)
+        used = _ALL_FEATURES if self._policy.contextual else int(self._by_placement)
+        group, first = group_alike(eligibility, *features, used)
+        width = min(len(self.slots), self._policy.shortlist)
         if len(eligibility.candidates):
             listed = int(np.diff(eligibility.candidate_offsets).max())
             width = listed if eligibility.restricted.all() else max(width, listed)
         step = max(1, _MOST_ENTRIES // max(1, width))
-        by_group = np.argsort(group, kind="stable") if len(first) > step else np.arange(len(group))
-        ends = np.cumsum(np.bincount(group // step)).tolist() if len(first) > step else [len(group)]
-        for part, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            examples, rows = first[part * step : (part + 1) * step], by_group[start:end]
-            ads, count, eligible = contenders(eligibility, examples, self.model["shortlist_order"], policy.shortlist)
+        if len(first) <= step:
+            yield Odds(np.arange(len(group)), group, *self._odds_like(first, eligibility, features))
+            return
+        parts = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group // step))[:-1])
+        for start, rows in zip(range(0, len(first), step), parts, strict=True):
+            yield Odds(rows, group[rows] - start, *self._odds_like(first[start : start + step], eligibility, features))
+
+    @property
+    def _by_placement(self) -> bool:
+        return self._lift_matters and "placement_lifts" in self.model
+
+    def _odds_like(self, examples: Array, eligibility: Eligibility, features: Ragged) -> tuple[Array, ...]:
+        """The fields of Odds that have a row for each group, given one request of each."""
+        ads, count, eligible = contenders(eligibility, examples, self.model["shortlist_order"], self._policy.shortlist)
+        if np.count_nonzero(count) == len(count) > 0:
+            wanted = self._ask_policy(ads, count, examples, features)
+        else:
             wanted = np.zeros(ads.shape)
             if len(served := np.flatnonzero(count)):
-                context = features.take(examples[served]).padded() if policy.contextual else None
-                placements = features.values[features.offsets[examples[served]]]
-                groups = Groups(
-                    ads[served],
-                    count[served],
-                    np.empty((len(served), 0), np.uint32) if context is None else context,
-                    evidence.per_click,
-                    evidence.per_impression,
-                    lifts_at(self.model, placements) if by_placement else np.ones(len(served)),
-                )
-                wanted[served] = policy.probabilities(self.model, evidence, groups)
-            chance, even = leave_room(wanted, count, self._floor)
-            yield Odds(rows, group[rows] - part * step, ads, count, eligible, chance, even)
+                wanted[served] = self._ask_policy(ads[served], count[served], examples[served], features)
+        return ads, count, eligible, *leave_room(wanted, count, self._floor)
+
+    def _ask_policy(self, ads: Array, count: Array, examples: Array, features: Ragged) -> Array:
+        policy, evidence = self._policy, self.evidence
+        context = features.padded(examples) if policy.contextual else np.empty((len(examples), 0), np.uint32)
+        lifts = np.ones(len(examples))
+        if self._by_placement:
+            lifts = lifts_at(self.model, features.values[features.offsets[examples]])
+        groups = Groups(ads, count, context, evidence.per_click, evidence.per_impression, lifts)
+        return np.ascontiguousarray(policy.probabilities(self.model, evidence, groups), np.float64)
 
     def choose(self, eligibility: Eligibility, features: Ragged, rng: Generator) -> Choices:
-        choices = Choices.none(len(eligibility.audience), Reason.no_eligible_ad)
+        parts = []
         for odds in self.odds(eligibility, features):
             luck = rng.bit_generator.random_raw(len(odds.requests))
-            position, propensity, by_floor = draw(odds, eligibility, self._floor, luck)
-            reason = np.where(position < 0, Reason.no_eligible_ad.value, by_floor * Reason.floor.value)
-            choices.put(odds.requests, Choices(self._slot_or_none[position], propensity, reason))
+            position, propensity, reason = draw(odds, eligibility, self._floor, luck)
+            parts.append((odds.requests, Choices(self._slot_or_none.take(position), propensity, reason)))
+        if len(parts) == 1:
+            return parts[0][1]
+        choices = Choices.none(len(eligibility.audience), Reason.no_eligible_ad)
+        for rows, part in parts:
+            choices.put(rows, part)
         return choices

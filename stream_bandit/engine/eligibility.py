@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, kernel
+from stream_bandit.columns.key_index import group_equal
 
 
 class Eligibility(NamedTuple):
@@ -22,23 +23,25 @@ class Eligibility(NamedTuple):
 
 
 @kernel
-def _add_fingerprints(totals: Array, offsets: Array, values: Array, most: int, salt: int) -> None:
-    for row in range(len(totals)):
-        for at in range(offsets[row], min(offsets[row] + most, offsets[row + 1])):
-            totals[row] += mix(np.uint64(np.int64(values[at]) * 8 + salt + 16))
+def _fingerprint(value: int, salt: int) -> np.uint64:
+    return np.uint64(mix(np.uint64(np.int64(value) * 8 + salt + 16)))
 
 
 @kernel
-def signatures(eligibility: Eligibility, feature_offsets: Array, features: Array, used: int) -> Array:
-    """Equal for requests with the same eligible ads and the same first `used` features, in any order."""
-    e = eligibility
-    result = np.empty(len(e.audience), np.uint64)
-    for row in range(len(result)):
-        result[row] = mix(np.uint64(e.audience[row] * 8 + e.restricted[row] + 16))
-    _add_fingerprints(result, e.candidate_offsets, e.candidates, len(e.candidates), 2)
-    _add_fingerprints(result, e.exclude_offsets, e.exclude, len(e.exclude), 3)
-    _add_fingerprints(result, feature_offsets, features, used, 4)
-    return result
+def group_alike(eligibility: Eligibility, feature_offsets: Array, features: Array, used: int) -> tuple[Array, Array]:
+    """Groups requests with the same eligible ads and the same first `used` features, in any order."""
+    _, _, audience, restricted, candidate_offsets, candidates, exclude_offsets, exclude = eligibility
+    signatures = np.empty(len(audience), np.uint64)
+    for row in range(len(audience)):
+        signature = _fingerprint(audience[row], 1 if restricted[row] else 0)
+        for at in range(candidate_offsets[row], candidate_offsets[row + 1]):
+            signature += _fingerprint(candidates[at], 2)
+        for at in range(exclude_offsets[row], exclude_offsets[row + 1]):
+            signature += _fingerprint(exclude[at], 3)
+        for at in range(feature_offsets[row], min(feature_offsets[row] + used, feature_offsets[row + 1])):
+            signature += _fingerprint(features[at], 4)
+        signatures[row] = signature
+    return group_equal(signatures)
 
 
 @kernel

@@ -4,9 +4,11 @@ import numpy as np
 
 from stream_bandit import limits
 from stream_bandit.columns.fifo import Fifo, KeyedFifo, newest_in_chain, older_in_chain
+from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays, kernel
-from stream_bandit.columns.ragged import Ragged, gather_positions
-from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.columns.key_index import group_equal
+from stream_bandit.columns.ragged import Ragged
+from stream_bandit.engine.clock import AFTER_TIME, BEFORE_TIME
 from stream_bandit.engine.delay import STEPS
 from stream_bandit.errors import InvalidInput
 
@@ -26,7 +28,6 @@ COLUMNS = {
 }
 _BLOCK = 256
 _Chains = tuple[Array, Array, Array, int]
-_Request = tuple[Array, Array, Array]
 
 
 def take_impressions(batch: Arrays, rows: Array) -> Arrays:
@@ -34,19 +35,49 @@ def take_impressions(batch: Arrays, rows: Array) -> Arrays:
     return {name: features.values if name == "features" else column[rows] for name, column in batch.items()}
 
 
+def exposure_at(times: Array, cutoffs: Array) -> Array:
+    exposure = np.zeros(len(times))
+    for step, cutoff in zip(STEPS, cutoffs[:-1], strict=True):
+        exposure += step * (times <= cutoff)
+    return exposure
+
+
 @kernel
-def _find_retried(chains: _Chains, times: Array, shards: Array, oldest: int, wanted: _Request) -> Array:
+def _first_since(latest: Array, skew: int, time: int) -> int:
+    block = 0
+    while block < len(latest) and latest[block] < time:
+        block += 1
+    return max(0, block * _BLOCK - skew)
+
+
+@kernel
+def _find_retried(
+    chains: _Chains, times: Array, shards: Array, latest: Array, key: Array, time: Array, shard: Array
+) -> tuple[Array, Array, int]:
     heads, links, keys, dropped = chains
-    key, time, shard = wanted
-    found = np.full(len(key), -1)
+    earlier, original = np.empty(len(key), np.int64), np.empty(len(key), np.int64)
+    identities, earliest, retries = np.empty(len(key), np.uint64), AFTER_TIME, 0
+    for at in range(len(key)):  # A loop of its own lets the processor fetch many chains' heads at once.
+        earlier[at] = newest_in_chain(heads, dropped, len(keys), key[at])
+        identities[at], earliest = key[at] ^ mix(np.uint64(shard[at])), min(earliest, time[at])
+    oldest = _first_since(latest, dropped % _BLOCK, earliest - RETRY_MS)
+    group, first = group_equal(identities)
+    reused = first.copy()
     for at in range(len(key)):
-        row = newest_in_chain(heads, dropped, len(keys), key[at])
+        row, earlier[at] = earlier[at], -1
         while row >= oldest:
             if keys[row] == key[at] and shards[row] == shard[at] and abs(times[row] - time[at]) <= RETRY_MS:
-                found[at] = row
+                earlier[at] = row
                 break
             row = older_in_chain(links, row)
-    return found
+        original[at] = first[group[at]]
+        if abs(time[at] - time[original[at]]) > RETRY_MS:
+            # An id used again after more than a minute starts afresh, and later repeats retry that use.
+            if abs(time[at] - time[reused[group[at]]]) > RETRY_MS:
+                reused[group[at]] = at
+            original[at] = reused[group[at]]
+        retries += earlier[at] >= 0 or original[at] != at
+    return earlier, original, retries
 
 
 @kernel
@@ -67,19 +98,39 @@ def _find_shown(chains: _Chains, times: Array, horizon: int, key: Array, time: A
 
 
 @kernel
-def _index_times(earliest: Array, latest: Array, times: Array, skew: int, first: int) -> None:
+def _index(
+    rows: tuple[Array, Array, Array, Array], earliest: Array, latest: Array, skew: int, first: int, feature: int
+) -> tuple[int, int]:
+    times, marks, feature_count, first_feature = rows
+    soonest, all_marks = AFTER_TIME, 0
     for row in range(first, len(times)):
         block = (row + skew) // _BLOCK
         earliest[block] = min(earliest[block], times[row])
         latest[block] = max(latest[block], times[row])
+        # Serial numbers wrap at 2**32, which is more than the features that can be open at once.
+        first_feature[row] = feature
+        feature += feature_count[row]
+        soonest, all_marks = min(soonest, times[row]), all_marks | marks[row]
+    return soonest, all_marks
 
 
 @kernel
-def _first_since(latest: Array, skew: int, time: int) -> int:
-    block = 0
-    while block < len(latest) and latest[block] < time:
-        block += 1
-    return max(0, block * _BLOCK - skew)
+def _describe(
+    rows: Array, columns: tuple[Array, ...], ad_keys: Array, features: Array, dropped: int
+) -> tuple[Array, ...]:
+    keys, ads, propensities, feature_count, first_feature = columns
+    key, ad_key, propensity = np.empty(len(rows), np.uint64), np.empty(len(rows), np.uint64), np.empty(len(rows))
+    offsets = np.zeros(len(rows) + 1, np.int64)
+    for at in range(len(rows)):
+        row = rows[at]
+        key[at], ad_key[at], propensity[at] = keys[row], ad_keys[ads[row]], propensities[row]
+        offsets[at + 1] = offsets[at] + feature_count[row]
+    values = np.empty(offsets[-1], np.uint32)
+    for at in range(len(rows)):
+        start = (first_feature[rows[at]] - dropped) & 0xFFFFFFFF
+        for item in range(offsets[at + 1] - offsets[at]):
+            values[offsets[at] + item] = features[start + item]
+    return key, ad_key, propensity, offsets, values
 
 
 @kernel
@@ -136,29 +187,34 @@ class OpenImpressions:
                 "Shorten the click window, or add workers."
             )
 
-    def append(self, batch: Arrays) -> None:
-        first, counts = len(self), batch["feature_count"]
-        # Serial numbers wrap at 2**32, which is more than the features that can be open at once.
-        starts = counts.cumsum(dtype=np.int64) - counts + (self._features.dropped + len(self._features))
-        columns = {name: batch[name] for name in COLUMNS if name in batch}
-        self._rows.append(len(counts), {"first_feature": starts, "terms": 0, **columns})
-        self._features.append(len(batch["features"]), {"feature": batch["features"]})
-        if (new_blocks := -(-(len(self) + self._skew) // _BLOCK) - len(self._blocks)) > 0:
-            self._blocks.append(new_blocks, {"earliest": 2**63 - 1, "latest": -(2**63)})
-        _index_times(self._blocks["earliest"], self._blocks["latest"], self["time"], self._skew, first)
+    def append(self, batch: Arrays) -> tuple[int, int]:
+        """Returns the batch's earliest time, and every mark that it has."""
+        rows, blocks, columns = self._rows, self._blocks, {"terms": 0, **batch}
+        first, feature = len(rows), self._features.dropped + len(self._features)
+        self._features.append(len(batch["features"]), {"feature": columns.pop("features")})
+        rows.append(len(batch["key"]), columns)
+        skew = self._skew
+        if (new_blocks := -(-(len(rows) + skew) // _BLOCK) - len(blocks)) > 0:
+            blocks.append(new_blocks, {"earliest": 2**63 - 1, "latest": -(2**63)})
+        indexed = rows["time"], rows["marks"], rows["feature_count"], rows["first_feature"]
+        return _index(indexed, blocks["earliest"], blocks["latest"], skew, first, feature)
 
-    def features(self, rows: Array) -> Ragged:
-        starts = (self["first_feature"][rows] - np.uint32(self._features.dropped % 2**32)).astype(np.int64)
-        offsets, positions = gather_positions(starts, self["feature_count"][rows].astype(np.int64))
-        return Ragged(offsets, self._features["feature"][positions])
+    def describe(self, rows: Array, ad_keys: Array) -> tuple[Array, Array, Array, Ragged]:
+        """Their keys, their ads' keys (`ad_keys` is by slot), their propensities and their features."""
+        own, features = self._rows, self._features
+        columns = own["key"], own["ad"], own["propensity"], own["feature_count"], own["first_feature"]
+        key, ad_key, propensity, offsets, values = _describe(
+            rows, columns, ad_keys, features["feature"], features.dropped
+        )
+        return key, ad_key, propensity, Ragged(offsets, values)
 
     def contents(self) -> Arrays:
         return {"features": self._features["feature"], **{name: self[name] for name in COLUMNS}}
 
-    def find_retried(self, key: Array, time: Array, shard: Array) -> Array:
-        """The row that each request repeats, or -1."""
-        oldest = _first_since(self._blocks["latest"], self._skew, int(time.min()) - RETRY_MS)
-        return _find_retried(self._rows.chains(), self["time"], self["shard"], oldest, (key, time, shard))
+    def find_retried(self, key: Array, time: Array, shard: Array) -> tuple[Array, Array, int]:
+        """The open row that each request repeats, or -1; the request that it repeats, or itself; and how many do."""
+        rows = self._rows
+        return _find_retried(rows.chains(), rows["time"], rows["shard"], self._blocks["latest"], key, time, shard)
 
     def find_shown(self, key: Array, time: Array, horizon: int) -> Array:
         """The row that each event is about, or -1. Rows from before the horizon are as good as gone."""

@@ -18,7 +18,7 @@ _NEVER = np.iinfo(np.int64).max
 
 
 def _is_column(value: Any) -> bool:
-    return hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
+    return hasattr(value, "__len__") and not isinstance(value, (str, bytes, Mapping))
 
 
 def _is_plain_text(value: Any) -> bool:
@@ -26,10 +26,14 @@ def _is_plain_text(value: Any) -> bool:
     return type(value) is str and value.isascii() and len(value) <= 256
 
 
+def _is_all_null(value: Any, rows: int) -> bool:
+    return isinstance(value, pa.Array) and value.null_count == rows == len(value)
+
+
 def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) -> pa.Array:
     """A column of `rows` values, or of one value if that is what was given."""
     try:
-        if isinstance(value, pa.Array | pa.ChunkedArray):
+        if isinstance(value, (pa.Array, pa.ChunkedArray)):
             column = value
         else:
             # Only maps need their type told. Told to expect a list, Arrow would split a string into letters.
@@ -50,26 +54,33 @@ def texts(name: str, value: Any) -> list[str]:
     return found
 
 
+def _filled(rows: int, value: Any, dtype: type) -> Array:
+    """As np.full, which costs three times as much on a few rows."""
+    filled: Array = np.empty(rows, dtype)
+    filled.fill(value)
+    return filled
+
+
 def _spread(values: Array, rows: int) -> Array:
     return values if len(values) == rows else np.repeat(values, rows)
 
 
 def _keys(name: str, value: Any, rows: int) -> Array:
-    if value is None:
+    if value is None or _is_all_null(value, rows):
         return np.zeros(rows, np.uint64)
     if _is_plain_text(value):
-        return np.full(rows, key_of(value))
+        return _filled(rows, key_of(value), np.uint64)
     return _spread(keys_of(_arrow(name, value, _TEXT, rows)), rows)
 
 
 def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -> Array:
     if type(value) is int and abs(value) < 2**62:
-        return np.full(rows, value, np.int64)
+        return _filled(rows, value, np.int64)
     if isinstance(value, np.ndarray | np.datetime64) and value.dtype.kind == "M":
         value = value.astype("M8[ms]")  # Arrow knows no unit above seconds.
     column = _arrow(name, value, None, rows)
     if pa.types.is_timestamp(column.type):
-        column = column.cast(_MILLIS, safe=False).view(_LONG)
+        column = (column if column.type == _MILLIS else column.cast(_MILLIS, safe=False)).view(_LONG)
     elif pa.types.is_floating(column.type):
         column = pa.array(np.floor(column.to_numpy(zero_copy_only=False)), from_pandas=True)
     column = _arrow(name, column, _LONG, None)
@@ -98,18 +109,20 @@ def _present_and_values(column: pa.Array) -> tuple[Array, Array]:
 def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged, Ragged]:
     """Names and values, from a mapping of columns or from a column of mappings."""
     dtype = np.uint64 if kind == _TEXT else np.float64
-    if value is None:
+    is_mapping = value is not None and isinstance(value, Mapping)
+    if value is None or (is_mapping and not value):
         return Ragged.empty(rows, np.uint64), Ragged.empty(rows, dtype)
-    if isinstance(value, Mapping):
-        names, values = np.empty((rows, len(value)), np.uint64), np.empty((rows, len(value)), dtype)
+    if is_mapping:
+        width = len(value)
+        names, values = np.empty(rows * width, np.uint64), np.empty(rows * width, dtype)
         for at, (feature, column) in enumerate(value.items()):
             if kind is _TEXT and _is_plain_text(column):
-                names[:, at], values[:, at] = key_of(str(feature)), key_of(column)
+                names[at::width], values[at::width] = key_of(str(feature)), key_of(column)
             else:
-                present, values[:, at] = _present_and_values(_arrow(f"{name}[{feature!r}]", column, kind, rows))
-                names[:, at] = present * key_of(str(feature))
-        offsets = np.arange(rows + 1) * len(value)
-        return Ragged(offsets, names.reshape(-1)), Ragged(offsets, values.reshape(-1))
+                present, values[at::width] = _present_and_values(_arrow(f"{name}[{feature!r}]", column, kind, rows))
+                names[at::width] = present * key_of(str(feature))
+        offsets = np.arange(0, rows * width + 1, width)
+        return Ragged(offsets, names), Ragged(offsets, values)
     is_map = isinstance(value, pa.MapArray) and value.type.item_type == kind and value.type.key_type == _TEXT
     maps = _arrow(name, value, None if is_map else pa.map_(_TEXT, kind), rows)
     offsets, span = _offsets_and_span(maps)
@@ -121,7 +134,7 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
 
 def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
     """Which rows have a list, and the lists as keys. One flat list of ids stands for all rows."""
-    if value is None or not rows or (isinstance(value, pa.Array) and value.null_count == rows == len(value)):
+    if value is None or not rows or _is_all_null(value, rows):
         return np.zeros(rows, bool), Ragged.empty(rows, np.uint64)
     if not _is_column(value):
         value = [value]
@@ -153,10 +166,11 @@ def requests_from(
     key, id_bytes = keys_and_sizes(_arrow("request_id", request_id, _TEXT, None))
     rows = len(key)
     times = milliseconds("time", time, rows)
-    placements = _keys("placement", placement, rows)
-    placements[placements == MISSING] = key_of("default")
+    placements = _keys("placement", "default" if placement is None else placement, rows)
+    if np.count_nonzero(placements) < rows:
+        placements[placements == MISSING] = key_of("default")
     stale = np.zeros(rows, bool)
-    if expires_at is not None:
+    if expires_at is not None and not _is_all_null(expires_at, rows):
         stale = milliseconds("expires_at", expires_at, rows, _NEVER) < times
     return Requests(
         key,
@@ -183,5 +197,5 @@ def clicks_from(request_id: Any, time: Any, ad_id: Any = None) -> Clicks:
 
 def refuse_faults(batch: Requests | Clicks) -> None:
     for rows, cause in batch.faults():
-        if rows.any():
+        if np.count_nonzero(rows):
             raise InvalidInput(f"Row {rows.argmax()}: {cause}. Nothing in this call was applied.")

@@ -6,7 +6,10 @@ import numpy as np
 
 from stream_bandit.columns.hashing import mix, unit_interval
 from stream_bandit.columns.kernel import Array, kernel
+from stream_bandit.engine.batches import Reason
 from stream_bandit.engine.eligibility import Eligibility, is_eligible
+
+_POLICY, _FLOOR, _NO_ELIGIBLE_AD = Reason.policy.value, Reason.floor.value, Reason.no_eligible_ad.value
 
 
 class Odds(NamedTuple):
@@ -57,37 +60,49 @@ def chances_of(odds: Odds, eligibility: Eligibility, ads: Array) -> Array:
 
 
 @kernel
+def _any_eligible(eligibility: Eligibility, row: int, word: np.uint64) -> int:
+    """For when eligible ads outnumber the shortlist. There are many then, and trying at random soon finds one."""
+    while True:
+        word += np.uint64(0x9E3779B97F4A7C15)
+        ad = int(unit_interval(mix(word)) * eligibility.allowed.shape[1])
+        if is_eligible(eligibility, row, ad):
+            return ad
+
+
+@kernel
 def draw(odds: Odds, eligibility: Eligibility, floor: float, luck: Array) -> tuple[Array, Array, Array]:
-    """An ad (-1 if none is eligible), its propensity, and whether the floor chose it, from random uint64s."""
-    running = np.empty(odds.chance.shape)
+    """An ad (-1 if none is eligible), its propensity, and the reason for it, from random uint64s."""
+    requests, groups, ads, contenders, eligible, chance, even = odds
+    running = np.empty(chance.shape)
     for group in range(len(running)):
         total = 0.0
-        for entry in range(odds.contenders[group]):
-            total += odds.chance[group, entry]
+        for entry in range(contenders[group]):
+            total += chance[group, entry]
             running[group, entry] = total
-    chosen = np.full(len(luck), -1, np.int32)
-    propensity, by_floor = np.zeros(len(luck)), np.zeros(len(luck), np.bool_)
-    for at, row in enumerate(odds.requests):
-        group, word = odds.group[at], mix(luck[at])
-        count = odds.contenders[group]
+    chosen, propensity, reason = np.empty(len(luck), np.int32), np.zeros(len(luck)), np.empty(len(luck), np.int8)
+    unlisted = 0
+    for at in range(len(luck)):
+        group, branch, place = groups[at], unit_interval(luck[at]), unit_interval(mix(luck[at]))
+        count, chosen[at] = contenders[group], -1
+        reason[at] = _NO_ELIGIBLE_AD if not count else _FLOOR if branch < floor else _POLICY
         if not count:
             continue
-        branch, place = unit_interval(luck[at]), unit_interval(word)
-        by_floor[at] = branch < floor
-        if branch >= odds.even[group]:
-            target, entry, last = place * running[group, count - 1], 0, count - 1
-            while entry < last:
-                middle = (entry + last) // 2
-                entry, last = (middle + 1, last) if running[group, middle] <= target else (entry, middle)
-        elif count == odds.eligible[group]:
+        if branch >= even[group]:
+            # A binary search by arithmetic: the processor could not predict its branches.
+            target, entry = place * running[group, count - 1], 0
+            while count > 1:
+                half = count >> 1
+                entry += half & -np.int64(running[group, np.uint64(entry + half - 1)] <= target)
+                count -= half
+        elif count == eligible[group]:
             entry = int(place * count)
         else:
-            # Eligible ads outnumber the shortlist, so there are many, and trying at random soon finds one.
-            while not is_eligible(eligibility, row, chosen[at]):
-                word += np.uint64(0x9E3779B97F4A7C15)
-                chosen[at] = int(unit_interval(mix(word)) * eligibility.allowed.shape[1])
-            propensity[at] = _chance_of(odds, group, chosen[at])
+            unlisted += 1
             continue
-        chosen[at] = odds.ads[group, entry]
-        propensity[at] = min(1.0, odds.chance[group, entry] + odds.even[group] / odds.eligible[group])
-    return chosen, propensity, by_floor
+        chosen[at] = ads[group, entry]
+        propensity[at] = min(1.0, chance[group, entry] + even[group] / eligible[group])
+    for at in range(len(luck) if unlisted else 0):
+        if chosen[at] < 0 and contenders[groups[at]]:
+            chosen[at] = _any_eligible(eligibility, requests[at], mix(luck[at]))
+            propensity[at] = _chance_of(odds, groups[at], chosen[at])
+    return chosen, propensity, reason

@@ -59,6 +59,7 @@ def to_bytes(bandit: Bandit) -> bytes:
         "model_is_current": bandit.chooser.catalog_version == catalog.version,
         "counts": dict(sorted(bandit.counts.items())),
         "follows_requests": bandit.follows_requests,
+        "untaught": bandit.join.teacher.untaught,
         "rng": bandit.rng.bit_generator.state,
     }
     return pack(arrays, notes)
@@ -79,6 +80,7 @@ def from_bytes(data: bytes) -> Bandit:
     load_ordered_state(bandit, section(arrays, "ordered"), notes["ordered"])
     bandit.ledger.merge(section(arrays, "ledger"))
     bandit.join.adopt(section(arrays, "impressions"), bandit.join.cutoffs)
+    bandit.join.teacher.untaught = notes.get("untaught", 0)
     bandit.join.held.hold(section(arrays, "held"))
     bandit.chooser = Chooser(bandit.policy, bandit.options.floor, bandit.catalog, bandit.ledger)
     bandit.chooser.model = section(arrays, "model")

@@ -125,8 +125,8 @@ class Tenure:
             self.bandit.ledger.merge(part)
         if news.parts:
             self.bandit.schedule.evidence_changed()
-            self.bandit.join.rolled_back = rollbacks.spans(self.bandit.ledger)
-        if len(spans := self.bandit.join.rolled_back):
+            self.bandit.join.teacher.rolled_back = rollbacks.spans(self.bandit.ledger)
+        if len(spans := self.bandit.join.teacher.rolled_back):
             self.bandit.join.delays.forget(spans)
         self.evidence_seen = news.seq
 
@@ -136,8 +136,7 @@ class Tenure:
             for shard in shards:
                 owned.pop(shard, None)
         self.answered.by_shard(self.requests.next_offsets)
-        impressions = self.bandit.join.impressions
-        impressions.keep(np.isin(impressions["shard"], list(self.epochs)))
+        self.bandit.join.keep_shards(list(self.epochs))
         sightings = self.bandit.gate.sightings
         sightings.keep(np.isin(sightings.contents()["shard"], list(self.epochs)))
         if 0 in shards:

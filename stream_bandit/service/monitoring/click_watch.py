@@ -4,7 +4,6 @@ from collections import deque
 
 import numpy as np
 
-from stream_bandit.engine import gaps
 from stream_bandit.engine.bandit import Bandit
 from stream_bandit.engine.delay import LEVELS, STEPS
 from stream_bandit.evidence import CLICKS, EXPOSURE
@@ -34,7 +33,7 @@ class ClickWatch:
 
     @property
     def is_paused(self) -> bool:
-        return gaps.is_open(self._bandit.join.gaps)
+        return self._bandit.join.is_paused
 
     def step(self, shown: int, credited: int) -> None:
         """Take in the impressions and the credited clicks since the last call."""
