@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from stream_bandit.backtest import Layout, evaluate, open_file
-from stream_bandit.backtest.estimators import RewardModel
+from stream_bandit.backtest.reward_model import RewardModel
 from stream_bandit.backtest.steps import NEVER, steps_of
 from stream_bandit.engine.bandit import Options
 
@@ -25,7 +25,7 @@ def inputs_of(log):
     for step in steps_of(log):
         reward = (step.click_time != NEVER) * 1
         steps.append((reward, step.ad, step.propensity, np.tile(model.predict()[1][:-1], (len(step), 1))))
-        model.add(step.ad, reward)
+        model.add(step.ad, reward > 0)
     return dict(
         zip(("reward", "action", "pscore", "model"), map(np.concatenate, zip(*steps, strict=True)), strict=True)
     )

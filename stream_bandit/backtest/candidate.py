@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_bandit.backtest.learner import Learner
 from stream_bandit.backtest.log import Log
+from stream_bandit.backtest.shortfall import Shortfall
 from stream_bandit.backtest.steps import NEVER, Step
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.engine.bandit import Options
@@ -62,6 +63,7 @@ class Candidate:
         self._floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
         self._learner = Learner(log, options.model_copy(update={"policy": name, "floor": self._floor}))
         self._learner.bandit.rng, self.rng = np.random.default_rng([options.seed or 0, _STREAM]).spawn(2)
+        self._shortfall = Shortfall(self._learner.bandit, len(log.catalog.ad_ids), self.rng)
         self.ineligible = 0  # rows whose logged ad the rebuilt rules do not allow
 
     def play(self, step: Step, overall: float, rates: Array) -> Play:
@@ -97,5 +99,6 @@ class Candidate:
         if self._learns:
             seen = np.flatnonzero(self.rng.random(rows) < weight)
             learner.show(step, features, seen, step.ad, np.minimum(chance, propensity), step.click_time)
+            self._shortfall.make_up(step, own, step.ad[seen])
         robust = overall * (choices > 0) + expected + weight * (reward - overall - predicted)
         return Play(weight, reward, robust, own)

@@ -39,24 +39,6 @@ def rate_interval(value: float, variance: float, next_click: float, seen_click: 
     return Estimate(value, min(value, max(0.0, low)), max(value, min(1.0, high)))
 
 
-class RewardModel:
-    """Each ad's click rate in the rows so far, shrunk toward the overall one. Doubly robust starts from it."""
-
-    _PRIOR_CLICKS = 5
-
-    def __init__(self, ads: int) -> None:
-        self._shown, self._clicks = np.zeros((2, ads + 1))
-
-    def predict(self) -> tuple[float, Array]:
-        overall = float(self._clicks.sum() / (self._shown.sum() + 1))
-        prior_rows = self._PRIOR_CLICKS / max(overall, 1e-9)
-        return overall, (self._clicks + overall * prior_rows) / (self._shown + prior_rows)
-
-    def add(self, ad: Array, reward: Array) -> None:
-        np.add.at(self._shown, ad, 1.0)
-        np.add.at(self._clicks, ad, reward)
-
-
 class Replay:
     """Rejection sampling: keeps each row with probability weight / largest weight, so kept rows count alike."""
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from stream_bandit.backtest.candidate import Candidate, Play
 from stream_bandit.backtest.curves import Curves
-from stream_bandit.backtest.estimators import Moments, Replay, RewardModel
+from stream_bandit.backtest.estimators import Moments, Replay
 from stream_bandit.backtest.log import Log, Progress, no_progress
 from stream_bandit.backtest.result import Finding, Result
+from stream_bandit.backtest.reward_model import RewardModel
 from stream_bandit.backtest.steps import NEVER, Step, steps_of
 from stream_bandit.backtest.verdict import BASELINE, verdict, warnings_for
 from stream_bandit.engine.bandit import Options
@@ -41,7 +42,7 @@ def evaluate(log: Log, policies: Sequence[str], options: Options, progress: Prog
     for step in steps_of(log):
         prediction = model.predict()
         plays = [_baseline_play(step), *(candidate.play(step, *prediction) for candidate in candidates)]
-        model.add(step.ad, plays[BASELINE].reward)
+        model.add(step.ad, step.click_time != NEVER)
         moments.add(plays)
         curves.add(step, plays)
         for replay, play in zip(replays, plays[1:], strict=True):

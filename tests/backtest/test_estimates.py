@@ -111,6 +111,14 @@ def test_learning_policy_is_close_to_its_live_run(tmp_path):
     assert found["snips"]["value"] == pytest.approx(live, rel=0.12)
 
 
+def test_policy_that_explores_more_than_the_log_did_is_close_to_its_live_run(tmp_path):
+    world = World([[0.05, 0.1, 0.2]])
+    live = world.serve("ucb1", 20_000, seed=1, batch=200)["rate"].to_numpy().mean()
+    log = stored(tmp_path, world.serve("fixed:ad=ad2", 20_000, seed=2, floor=0.03, batch=200))
+    [found] = backtest(log, "--window-s", WINDOW_S, policies=["ucb1"])["policies"]
+    assert found["snips"]["value"] == pytest.approx(live, rel=0.1)
+
+
 def test_figures_depend_on_the_seed_and_not_on_the_other_policies(tmp_path):
     log = [stored(tmp_path, TWO_AUDIENCES.serve("random", 1000, seed=1)), "--window-s", WINDOW_S]
     [alone] = backtest(*log, policies=["thompson"])["policies"]
