@@ -8,6 +8,7 @@ MAX_CANDIDATES = 10_000  # Also bounds `exclude`.
 MAX_ADS = 1_000_000
 MAX_OPEN_IMPRESSIONS = 200_000_000  # About 12 GB before features. Add workers well before this.
 MAX_HELD_EVENTS = 8_000_000
+MAX_UNSERVED = 4_000_000  # Requests with no ad, remembered for their retries. Past this, the older half is forgotten.
 MAX_SIGHTINGS = 50_000_000  # Impressions remembered for frequency caps: about 1.7 GB. Add workers before this.
 MAX_TARGETING_VALUES = 10_000  # For one context key. Also bounds `placements`.
 MAX_FREQUENCY_WINDOW_S = 90 * 86_400

@@ -20,6 +20,7 @@ from stream_bandit.engine.rules.accounts import Accounts
 from stream_bandit.engine.rules.days import Days, known_zone
 from stream_bandit.engine.rules.gate import Gate
 from stream_bandit.engine.schedule import FitSchedule
+from stream_bandit.engine.unserved import Unserved
 from stream_bandit.evidence import CLICKS, TRIES, Feedback, Ledger
 from stream_bandit.policies import DEFAULT_POLICY, parse_policy
 
@@ -61,23 +62,24 @@ class Bandit:
         accounts = Accounts(self.catalog, self.ledger, days)
         self.join = Join(window_ms, self.catalog, self.counts, self.ledger.books, self._learn, accounts)
         self.gate = Gate(self.catalog, self.ledger, self.join, days, self.counts)
+        self.unserved = Unserved()
         self.schedule = FitSchedule(window_ms)
         self.chooser = Chooser(self.policy, options.floor, self.catalog, self.ledger)
         self.follows_requests = True  # until the caller says how far clicks have been read
 
     def decide(self, requests: Requests) -> Choices:
         if len(requests) and not np.count_nonzero(requests.stale):
-            choices = self._decide_live(requests)
+            choices, repeats = self._decide_live(requests)
         else:
-            choices = self._no_choices(len(requests), Reason.stale)
+            choices, repeats = self._no_choices(len(requests), Reason.stale), self._repeats(requests)
             if len(live := np.flatnonzero(~requests.stale)):
-                choices.put(live, self._decide_live(requests.take(live)))
-        self._count(choices)
+                choices.put(live, self._decide_live(requests.take(live))[0])
+        self._count(requests, choices, repeats)
         return choices
 
     def replay(self, requests: Requests, choices: Choices) -> None:
         """Take in decisions that were made before, exactly as if they had just been made here."""
-        self._count(choices)
+        self._count(requests, choices, self._repeats(requests) | (choices.reason == Reason.retry))
         self._count_traffic(requests.time[(choices.reason != Reason.retry) & (choices.reason != Reason.stale)])
         shown = np.flatnonzero((choices.ad != NO_AD) & (choices.reason <= Reason.floor.value))
         if len(shown):
@@ -139,6 +141,7 @@ class Bandit:
 
     def settle(self) -> None:
         self.join.settle()
+        self.unserved.expire(self.join.horizon + self.join.window.ms)
         self.ledger.prune()
 
     def open(self, requests: Requests, features: Ragged, choices: Choices) -> None:
@@ -156,13 +159,20 @@ class Bandit:
         }
         self.join.open(impressions)
 
-    def _decide_live(self, requests: Requests) -> Choices:
+    def _repeats(self, requests: Requests) -> Array:
+        """Which requests repeat an open impression's, or an earlier one of the batch."""
+        earlier, original, _ = self.join.impressions.find_retried(requests.key, requests.time, requests.shard)
+        repeats: Array = (earlier >= 0) | (original != np.arange(len(requests)))
+        return repeats
+
+    def _decide_live(self, requests: Requests) -> tuple[Choices, Array | None]:
+        """The choices and, if there are any, the `_repeats`."""
         impressions = self.join.impressions
         impressions.check_room(len(requests))
         self.tick(requests.time)
         earlier, original, retries = impressions.find_retried(requests.key, requests.time, requests.shard)
         if not retries:
-            return self._decide_new(requests)
+            return self._decide_new(requests), None
 
         choices, repeated = self._no_choices(len(requests), Reason.retry), original != np.arange(len(requests))
         known = np.flatnonzero(earlier >= 0)
@@ -175,7 +185,7 @@ class Bandit:
         again = np.flatnonzero((earlier < 0) & repeated)
         choices.put(again, choices.take(original[again]))
         choices.reason[again[choices.ad[again] != NO_AD]] = Reason.retry.value
-        return choices
+        return choices, repeated | (earlier >= 0)
 
     def _decide_new(self, requests: Requests) -> Choices:
         if self.catalog.ruled and len(days := self.gate.days.split(requests.time)) > 1:
@@ -205,12 +215,22 @@ class Bandit:
         if self.catalog.ruled and len(times):
             self.gate.pacing.count_traffic(times)
 
-    def _count(self, choices: Choices) -> None:
-        reasons = np.bincount(choices.reason, minlength=len(Reason)).tolist()
-        self.counts["requests"] += len(choices.reason) - reasons[Reason.retry]
-        self.counts["retries"] += reasons[Reason.retry]
+    def _count(self, requests: Requests, choices: Choices, repeats: Array | None) -> None:
+        """A request counts once, by its first answer, whatever its retries get."""
+        if len(self.unserved):
+            retried = self.unserved.retried_by(requests)
+            repeats = retried if repeats is None else repeats | retried
+        first = choices.reason if repeats is None else choices.reason[~repeats]
+        reasons = np.bincount(first, minlength=len(Reason)).tolist()
+        self.counts["requests"] += len(first)
+        self.counts["retries"] += len(choices.reason) - len(first)
         self.counts["no_eligible_ad"] += reasons[Reason.no_eligible_ad]
         self.counts["stale"] += reasons[Reason.stale]
+        if reasons[Reason.no_eligible_ad] or reasons[Reason.stale]:
+            rows = choices.ad == NO_AD if repeats is None else (choices.ad == NO_AD) & ~repeats
+            unserved = {"key": requests.key[rows], "time": requests.time[rows], "shard": requests.shard[rows]}
+            self.unserved.add(unserved)
+            self.join.journal.left_unserved(unserved)
 
     def _learn(self, feedback: Feedback) -> None:
         feedback.add_to(self.ledger)

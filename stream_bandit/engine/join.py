@@ -70,6 +70,9 @@ class Journal:
     def sighted(self, sightings: Arrays) -> None:
         """These decisions count toward frequency caps."""
 
+    def left_unserved(self, requests: Arrays) -> None:
+        """The requests with these keys, times and shards got no ad."""
+
     def admit(self, receipts: Array, shards: Array) -> Array:
         """Which of these events their impression's shard has not counted before."""
         return np.ones(len(receipts), bool)

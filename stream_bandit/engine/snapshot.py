@@ -49,6 +49,7 @@ def to_bytes(bandit: Bandit) -> bytes:
         terms=catalog.terms.export(np.arange(len(catalog.terms))),
         held_renders=bandit.join.held_renders.contents(),
         sightings=bandit.gate.sightings.contents(),
+        unserved=bandit.unserved.contents(),
     )
     notes = {
         "options": bandit.options.model_dump(),
@@ -76,6 +77,7 @@ def from_bytes(data: bytes) -> Bandit:
         bandit.catalog.terms.campaign_ids.update(notes["campaign_ids"])
         bandit.join.held_renders.hold(section(arrays, "held_renders"))
         bandit.gate.sightings.append(section(arrays, "sightings"))
+        bandit.unserved.add(section(arrays, "unserved"))
     bandit.catalog.upsert([parse_ad(record) for record in notes["ads"]])
     load_ordered_state(bandit, section(arrays, "ordered"), notes["ordered"])
     bandit.ledger.merge(section(arrays, "ledger"))

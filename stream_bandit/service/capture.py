@@ -51,6 +51,7 @@ def capture(tenure: Tenure) -> Capture:
     impressions, journal.impressions = journal.impressions, []
     marks, journal.marks = journal.marks, []
     sightings, journal.sightings = journal.sightings, []
+    unserved, journal.unserved = journal.unserved, []
     evidence = bandit.ledger.take_changes()
     claim = tenure.leasing.claim(len(shards) / len(tenure.extents["requests"].ends))
     changed_ads, catalog_position = catalog.unsaved or {}, None
@@ -75,7 +76,7 @@ def capture(tenure: Tenure) -> Capture:
             time=time,
             shards=shards,
             state=state,
-            segments=to_segments(impressions, marks, sightings, ad_keys, terms, offsets, event_time),
+            segments=to_segments(impressions, marks, unserved, sightings, ad_keys, terms, offsets, event_time),
             horizon=horizon,
             evidence=evidence,
             ad_ids=dict(zip(touched.tolist(), ad_ids.tolist(), strict=True)),

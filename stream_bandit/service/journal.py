@@ -32,6 +32,7 @@ class CheckpointJournal(Journal):
         self.impressions: list[Arrays] = []
         self.marks: list[Arrays] = []
         self.sightings: list[Arrays] = []
+        self.unserved: list[Arrays] = []
         self.expect({}, {})
 
     def opened(self, impressions: Arrays) -> None:
@@ -42,6 +43,9 @@ class CheckpointJournal(Journal):
 
     def sighted(self, sightings: Arrays) -> None:
         self.sightings.append(sightings)
+
+    def left_unserved(self, requests: Arrays) -> None:
+        self.unserved.append(requests)
 
     def admit(self, receipts: Array, shards: Array) -> Array:
         partitions, offsets = places_of(receipts)
@@ -71,7 +75,7 @@ class CheckpointJournal(Journal):
 
     def forget_before(self, horizon: int) -> None:
         """Keeps the journal within one click window while checkpoints cannot be written."""
-        for batches in (self.impressions, self.marks):
+        for batches in (self.impressions, self.marks, self.unserved):
             live = next((at for at, batch in enumerate(batches) if batch["time"].max() >= horizon), len(batches))
             del batches[:live]
         self.sightings = [batch for batch in self.sightings if needed_until(batch).max() >= horizon]

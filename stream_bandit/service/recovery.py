@@ -142,7 +142,9 @@ def _restore(tenure: Tenure, loaded: Loaded) -> None:
         bandit.advance(min(bandit.join.clicks_through, int(progress["clicks_through"])))
         bandit.join.keep_from(state.notes["horizon"])
         bandit.settle()
-        impressions, sightings, terms = state.restored
+        impressions, unserved, sightings, terms = state.restored
+        for batch in unserved:
+            bandit.unserved.add(batch)
         for table in terms:
             bandit.catalog.terms.numbers(table)
         for batch in sightings:

@@ -22,6 +22,7 @@ class Restored(NamedTuple):
     """The "ad" and "terms" columns hold keys. `terms` spells out the latter."""
 
     impressions: list[Arrays]
+    unserved: list[Arrays]
     sightings: list[Arrays]
     terms: list[Arrays]
 
@@ -69,6 +70,7 @@ def _rows_by_segment(batch: Arrays, shards: Collection[int], now: int) -> Iterat
 def to_segments(
     impressions: list[Arrays],
     marks: list[Arrays],
+    unserved: list[Arrays],
     sightings: list[Arrays],
     ad_keys: Array,
     terms: Terms,
@@ -81,8 +83,9 @@ def to_segments(
         batch["ad"] = ad_keys[batch["ad"]]
         for place, rows in _rows_by_segment(batch, shards, now):
             parts.append((place, "impressions", take_impressions(batch, rows)))
-    for batch in _runs(marks):
-        parts += [(place, "marks", take(batch, rows)) for place, rows in _rows_by_segment(batch, shards, now)]
+    for kind, batches in (("marks", marks), ("unserved", unserved)):
+        for batch in _runs(batches):
+            parts += [(place, kind, take(batch, rows)) for place, rows in _rows_by_segment(batch, shards, now)]
     bundles: dict[tuple[int, bool], list[dict[str, Arrays]]] = {}
     for place, kind, part in parts:
         own = bundles.setdefault(place, [{}])
@@ -116,16 +119,17 @@ def _identities(batch: Arrays) -> Array:
 
 
 def from_segments(segments: Iterable[bytes], horizon: int) -> Restored:
-    """The impressions from the horizon on, with their marks, and what frequency caps still need."""
+    """The impressions from the horizon on, with their marks, and what retries and frequency caps still need."""
     batches: list[Arrays] = []
     pending: list[Arrays] = []
     marks: list[Arrays] = []
+    unserved: list[Arrays] = []
     sightings: list[Arrays] = []
     terms: list[Arrays] = []
     rows = 0
     for data in segments:
         arrays, _ = unpack(data)
-        for name, parts in (("marks", marks), ("sightings", sightings), ("terms", terms)):
+        for name, parts in (("marks", marks), ("unserved", unserved), ("sightings", sightings), ("terms", terms)):
             if part := section(arrays, name):
                 parts.append(part)
         if part := section(arrays, "impressions"):
@@ -147,4 +151,4 @@ def from_segments(segments: Iterable[bytes], horizon: int) -> Restored:
     for at, batch in enumerate(batches):
         if batch["time"].min() < horizon:
             batches[at] = take_impressions(batch, np.flatnonzero(batch["time"] >= horizon))
-    return Restored(batches, list(_runs(sightings)), [concatenate(terms)] if terms else [])
+    return Restored(batches, list(_runs(unserved)), list(_runs(sightings)), [concatenate(terms)] if terms else [])

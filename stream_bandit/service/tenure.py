@@ -137,8 +137,8 @@ class Tenure:
                 owned.pop(shard, None)
         self.answered.by_shard(self.requests.next_offsets)
         self.bandit.join.keep_shards(list(self.epochs))
-        sightings = self.bandit.gate.sightings
-        sightings.keep(np.isin(sightings.contents()["shard"], list(self.epochs)))
+        for table in (self.bandit.gate.sightings, self.bandit.unserved):
+            table.keep(np.isin(table.contents()["shard"], list(self.epochs)))
         if 0 in shards:
             self.catalog.unsaved = None
             for feed in self.events:

@@ -78,6 +78,39 @@ def test_a_retry_gets_the_same_ad_and_counts_once():
     assert sum(impressions for impressions, _ in books(engine).values()) == 50
 
 
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_retry_of_a_request_that_got_no_ad_counts_once(restored):
+    engine = engine_with("A")
+    engine.decide(["none", "none", "late"], NOON, candidates=[[], [], None], expires_at=[None, None, NOON - 1])
+    engine = type(engine).restore(engine.snapshot()) if restored else engine
+
+    again = engine.decide(["none", "late"], NOON + 60_000, candidates=[[], None])
+
+    assert list(again.ad_id) == [None, "A"]
+    assert counted(engine) == {"requests": 2, "retries": 3, "no_eligible_ad": 1, "stale": 1}
+    engine.decide("none", NOON + 60_001, candidates=[])
+    assert counted(engine) == {"requests": 3, "retries": 3, "no_eligible_ad": 2, "stale": 1}
+
+
+def test_a_retry_that_comes_too_late_for_its_ad_counts_once():
+    engine = engine_with("A")
+    engine.decide("r1", NOON)
+
+    assert engine.decide("r1", NOON + 1000, expires_at=NOON).reason[0] == "stale"
+    assert counted(engine) == {"requests": 1, "retries": 1}
+
+
+def test_requests_that_got_no_ad_are_forgotten_in_time():
+    engine = engine_with([])
+    engine.decide(ids(5000), NOON)
+
+    for minute in range(20, 30):
+        engine.decide(f"later{minute}", NOON + 60_000 * minute)
+
+    engine.decide(ids(5000), NOON)
+    assert engine.totals()["retries"] == 0
+
+
 def test_an_id_used_again_after_a_minute_is_a_new_request():
     engine = engine_with("A")
     engine.decide("r1", NOON)

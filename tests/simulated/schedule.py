@@ -64,7 +64,7 @@ class Schedule:
         world.clock.elapsed += 3_600_000  # Event time runs on from the last requests, which may be old by now.
         world.run(5, 500)
         learned = total(world.store.news(None)).ads.sums.sum(axis=0)
-        assert learned[TRIES] == learned[EXPOSURE] == totals["requests"]
+        assert learned[TRIES] == learned[EXPOSURE] == totals["requests"] - totals["stale"] - totals["no_eligible_ad"]
         assert learned[CLICKS] == totals["clicks"]
         world.store.close()
 
@@ -116,7 +116,8 @@ class Schedule:
         world = self.world
         shard = self.random.randrange(len(world.cluster.topics["requests"].logs))
         for _ in range(self.random.randint(1, 5)):
-            record = world.request(shard, context={"geo": self.random.choice("xy")})
+            no_ad = self.random.choice([{}] * 8 + [{"candidates": []}, {"expires_at": world.clock.now_ms() - 1}])
+            record = world.request(shard, context={"geo": self.random.choice("xy")}, **no_ad)
             if self.random.random() < 0.1:
                 world.request(shard, **record)
 

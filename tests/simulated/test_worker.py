@@ -138,6 +138,19 @@ def test_a_click_that_waits_for_its_request_survives_a_crash():
     assert (world.stored()[0]["clicks"], world.stored()[0]["duplicate_clicks"]) == (2, 0)
 
 
+def test_a_retry_after_a_crash_of_a_request_that_got_no_ad_counts_once():
+    world = serving()
+    record = world.request(candidates=[])
+    world.run()
+
+    restart(world)
+    world.request(**record)
+    world.run()
+
+    totals = world.store.status()["totals"]
+    assert (totals["requests"], totals["retries"], totals["no_eligible_ad"]) == (1, 1, 1)
+
+
 def test_a_retry_after_a_crash_gets_the_same_ad_even_if_it_was_removed():
     world = serving(ads="a")
     record = world.request()
