@@ -12,8 +12,10 @@ import numpy as np
 from pyarrow import parquet
 
 from stream_bandit.backtest import Layout, evaluate, open_file
+from stream_bandit.backtest.measures import CLICK_RATE, REVENUE
+from stream_bandit.backtest.result import TITLES
 from stream_bandit.engine.bandit import Options
-from tests.backtest.traffic import FIVE_ADS, RARE_CLICKS, TWO_AUDIENCES, WINDOW_S
+from tests.backtest.traffic import FIVE_ADS, PRICED, RARE_CLICKS, TWO_AUDIENCES, WINDOW_S
 
 ROWS = 20_000
 COVERAGE = {
@@ -21,6 +23,7 @@ COVERAGE = {
     "5 ads, thompson, floor 0.01": (FIVE_ADS, "thompson", 0.01, ["random", "fixed:ad=ad0", "fixed:ad=ad4"]),
     "2 audiences, con-cname, floor 0.1": (TWO_AUDIENCES, "con-cname", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad2"]),
     "10 ads near 1%, thompson, floor 0.1": (RARE_CLICKS, "thompson", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad9"]),
+    "Revenue of 5 ads, thompson, floor 0.1": (PRICED, "thompson", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad3"]),
 }
 GAP = {
     "5 ads": (FIVE_ADS, ["thompson", "ucb1", "con-cname"]),
@@ -39,18 +42,20 @@ def coverage(runs=200):
     print("| World and logger | Policy | Median ESS | IPS | SNIPS | DR | Replay | Difference |")
     for name, (world, logger, floor, policies) in COVERAGE.items():
         covered, sizes = defaultdict(list), defaultdict(list)
+        measure, column = (REVENUE, "revenue") if world.bids else (CLICK_RATE, "rate")
         for seed in range(runs):
             table = world.serve(logger, ROWS, seed, floor, batch=200)
             for finding in backtest(table, policies, seed):
-                truth = world.truth(finding.policy)
-                pairs = [(estimate, truth) for estimate in finding.estimates.values()]
-                pairs.append((finding.difference, truth - table["rate"].to_numpy().mean()))
+                truth = world.truth(finding.policy, revenue=measure is REVENUE)
+                gain = truth - table[column].to_numpy().mean()
+                estimates = finding.estimates[measure]
+                pairs = [(estimates.get(key), gain if key == "difference" else truth) for key in TITLES]
                 covered[finding.policy].append(
-                    [bool(found and found.low <= true <= found.high) for found, true in pairs]
+                    [found.low <= true <= found.high if found else np.nan for found, true in pairs]
                 )
                 sizes[finding.policy].append(finding.ess)
         for policy in policies:
-            shares = " | ".join(f"{share:.1%}" for share in np.mean(covered[policy], axis=0))
+            shares = " | ".join("" if np.isnan(share) else f"{share:.1%}" for share in np.mean(covered[policy], axis=0))
             print(f"| {name} | `{policy}` | {np.median(sizes[policy]):,.0f} | {shares} |", flush=True)
 
 
@@ -61,7 +66,7 @@ def gap(runs=20):
         for seed in range(runs):
             for logger in ("random", "thompson"):
                 for finding in backtest(world.serve(logger, ROWS, seed, 0.1), policies, seed):
-                    found[finding.policy, logger].append(finding.estimates["snips"].value)
+                    found[finding.policy, logger].append(finding.estimates[CLICK_RATE]["snips"].value)
             for policy in policies:
                 found[policy, "live"].append(world.serve(policy, ROWS, runs + seed)["rate"].to_numpy().mean())
         for policy in policies:

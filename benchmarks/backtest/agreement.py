@@ -12,8 +12,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from stream_bandit.backtest import Layout, evaluate, open_file
+from stream_bandit.backtest.measures import CLICK_RATE
 from stream_bandit.backtest.reward_model import RewardModel
-from stream_bandit.backtest.steps import NEVER, steps_of
+from stream_bandit.backtest.steps import steps_of
 from stream_bandit.engine.bandit import Options
 
 LAYOUT = Layout({"ad_id": "item_id", "propensity": "propensity_score", "time": "timestamp"})
@@ -23,9 +24,9 @@ def inputs_of(log):
     """The log as arrays, with the reward model's prediction for each row and ad."""
     model, steps = RewardModel(len(log.catalog.ad_ids)), []
     for step in steps_of(log):
-        reward = (step.click_time != NEVER) * 1
+        reward = step.clicked * 1
         steps.append((reward, step.ad, step.propensity, np.tile(model.predict()[1][:-1], (len(step), 1))))
-        model.add(step.ad, reward > 0)
+        model.add(step.ad, step.clicked)
     return dict(
         zip(("reward", "action", "pscore", "model"), map(np.concatenate, zip(*steps, strict=True)), strict=True)
     )
@@ -41,7 +42,7 @@ def compare(path, ad, obp_python, scratch):
     )
     # Their replay counts plain matches, which is right only for a uniform log and a policy with no randomness.
     for name in ["ips", "snips", "dr"] + ["replay"] * bool(ad and "random" in path.name):
-        value = ours.estimates[name].value
+        value = ours.estimates[CLICK_RATE][name].value
         print(f"{path.name} {ours.policy} (ESS {ours.ess:.1f}) {name}: {value:.6%}, off by {value - theirs[name]:.0e}")
 
 

@@ -1,7 +1,8 @@
 """Estimates what other policies would have earned on logged traffic."""
 
 from stream_bandit.backtest.export import export
-from stream_bandit.backtest.files import Layout, open_file
+from stream_bandit.backtest.files import open_file
+from stream_bandit.backtest.layout import Layout
 from stream_bandit.backtest.log import Log, Period
 from stream_bandit.backtest.report import html_report
 from stream_bandit.backtest.result import Result

@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_bandit.backtest.learner import Learner
 from stream_bandit.backtest.log import Log
+from stream_bandit.backtest.measures import CLICK_RATE, Measure, Worth
 from stream_bandit.backtest.shortfall import Shortfall
 from stream_bandit.backtest.steps import NEVER, Step
 from stream_bandit.columns.kernel import Array, kernel
@@ -24,8 +25,8 @@ class Play(NamedTuple):
     """A policy's part in one step, with a value for each row."""
 
     weight: Array  # its chance of the logged ad, over the logged propensity
-    reward: Array
-    robust: Array  # the doubly robust term
+    clicks: Array
+    robust: dict[Measure, Array]  # the doubly robust term
     ad: Array  # the slot of an ad drawn from its odds, or -1
 
 
@@ -66,15 +67,19 @@ class Candidate:
         self._shortfall = Shortfall(self._learner.bandit, len(log.catalog.ad_ids), self.rng)
         self.ineligible = 0  # rows whose logged ad the rebuilt rules do not allow
 
-    def play(self, step: Step, overall: float, rates: Array) -> Play:
+    def play(self, step: Step, worths: dict[Measure, Worth], overall: float, rates: Array) -> Play:
         """`overall` and `rates`, by slot, are a model of the click rate that has not seen this step."""
         learner, rows = self._learner, len(step)
         chooser, eligibility = learner.reach(step)
         bandit = learner.bandit
         features = bandit.encoder.encode(step.requests)
         logged = np.where(step.ad < 0, -1, chooser.positions(bandit.catalog.index.keys[step.ad]))
-        lifts, slots = rates[chooser.slots] - overall, np.append(chooser.slots, -1)
-        chance, own_chance, choices, expected, predicted = np.zeros((5, rows))
+        ads = [measure.of_ads(bandit.catalog, chooser.slots) for measure in worths]
+        usual = [float(worth.at(np.array(overall)).sum()) / max(1, len(chooser.slots)) for worth in ads]
+        lifts = [worth.at(rates[chooser.slots]) - level for worth, level in zip(ads, usual, strict=True)]
+        slots = np.append(chooser.slots, -1)
+        chance, own_chance, choices = np.zeros((3, rows))
+        expected, predicted = np.zeros((2, len(worths), rows))
         own = np.full(rows, -1)
         for odds in chooser.odds(eligibility, features):
             at = odds.requests
@@ -83,22 +88,26 @@ class Candidate:
                 odds, eligibility, self._floor, self.rng.bit_generator.random_raw(len(at))
             )
             own[at], choices[at] = slots[position], odds.eligible[odds.group]
-            expected[at], predicted[at] = _modelled(odds, lifts, logged[at])
+            for measure, lift in enumerate(lifts):
+                expected[measure, at], predicted[measure, at] = _modelled(odds, lift, logged[at])
 
         if step.outcomes is not None:
             clicked = step.outcomes[np.arange(rows), own] & (own >= 0)
             click_time = np.where(clicked, step.requests.time, NEVER)
             learner.show(step, features, np.flatnonzero(own >= 0), own, own_chance, click_time)
-            return Play(np.ones(rows), clicked * 1.0, clicked * 1.0, own)
+            return Play(np.ones(rows), clicked * 1.0, {CLICK_RATE: clicked * 1.0}, own)
 
         self.ineligible += _count_ineligible(eligibility, logged)
         propensity = np.where(np.isnan(step.propensity), 1 / np.maximum(choices, 1), step.propensity)
-        weight, reward = chance / propensity, (step.click_time != NEVER) * 1.0
+        weight, clicks = chance / propensity, step.clicked * 1.0
         # It learns from a row with probability min(1, weight). So it sees no more of an ad than it would have
         # shown by itself, and pays for its own exploration; and the logging policy itself would see every row.
         if self._learns:
             seen = np.flatnonzero(self.rng.random(rows) < weight)
             learner.show(step, features, seen, step.ad, np.minimum(chance, propensity), step.click_time)
             self._shortfall.make_up(step, own, step.ad[seen])
-        robust = overall * (choices > 0) + expected + weight * (reward - overall - predicted)
-        return Play(weight, reward, robust, own)
+        robust = {
+            measure: usual[at] * (choices > 0) + expected[at] + weight * (worth.at(clicks) - usual[at] - predicted[at])
+            for at, (measure, worth) in enumerate(worths.items())
+        }
+        return Play(weight, clicks, robust, own)

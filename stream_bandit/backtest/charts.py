@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from stream_bandit.backtest.estimators import Estimate
-from stream_bandit.backtest.result import percent, spell
+from stream_bandit.backtest.measures import Measure
+from stream_bandit.backtest.result import spell
 from stream_bandit.columns.kernel import Array
 
 Ticks: TypeAlias = Sequence[tuple[float, str]]
@@ -78,12 +79,12 @@ class Plot:
         return _svg(title, *self._size, self._parts)
 
 
-def intervals(groups: Sequence[tuple[str, str, dict[str, Estimate]]], reference: float) -> str:
+def intervals(measure: Measure, groups: Sequence[tuple[str, str, dict[str, Estimate]]], reference: float) -> str:
     """For each (name, colour, estimates): a bar an estimate. The dashed line is at `reference`."""
     # One very wide interval must not squash the rest. It runs off the edge, and ends in an arrow.
     top = max(float(np.median([estimate.high for estimate in estimates.values()])) for _, _, estimates in groups)
     top = max(1.1 * top, *(estimate.value for _, _, estimates in groups for estimate in estimates.values()))
-    ticks = round_ticks(top, lambda rate: f"{100 * rate:.4g}%")
+    ticks = round_ticks(top, measure.tick)
     scale = (0, ticks[-1][0]), (330, WIDE - 24)
     parts, y = [], 4
     for name, colour, estimates in groups:
@@ -93,16 +94,16 @@ def intervals(groups: Sequence[tuple[str, str, dict[str, Estimate]]], reference:
             value, low, high = np.interp(estimate, *scale)
             parts += [
                 _text(318, y + 4, estimator, "end"),
-                f"<g><title>{escape(' '.join(spell(estimate)))}</title>",
+                f"<g><title>{escape(' '.join(spell(measure, estimate)))}</title>",
                 _rule(low, y, high, y, f'stroke="{colour}" stroke-width="3"'),
                 f'<path d="M{high:.1f} {y - 5}l9 5l-9 5z" fill="{colour}"/>' if estimate.high > scale[0][1] else "",
                 f'<circle cx="{value:.1f}" cy="{y}" r="4.5" fill="{colour}"/></g>',
             ]
         y += 16
     axes = []
-    for rate, label in ticks:
-        x = float(np.interp(rate, *scale))
+    for tick, label in ticks:
+        x = float(np.interp(tick, *scale))
         axes += [_rule(x, 6, x, y), _text(x, y + 16, label, "middle")]
     x = float(np.interp(reference, *scale))
     axes.append(_rule(x, 6, x, y, f'stroke="{GREY}" stroke-dasharray="4 3"'))
-    return _svg(f"Estimated click rates, against {percent(reference)}", WIDE, y + 24, axes + parts)
+    return _svg(f"Estimated {measure.title}, against {measure.spell(reference)}", WIDE, y + 24, axes + parts)

@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_bandit.backtest.candidate import Play
 from stream_bandit.backtest.log import Log
+from stream_bandit.backtest.measures import Measure, Worth
 from stream_bandit.backtest.steps import NEVER, Step
 from stream_bandit.columns.kernel import Array
 
@@ -18,7 +19,7 @@ DELAY_EDGES_MS = np.unique(np.geomspace(1, 2**32, 257).astype(np.int64))
 class Curves:
     """Policies are in the order of the plays: the baseline, then the candidates."""
 
-    def __init__(self, log: Log, policies: int) -> None:
+    def __init__(self, log: Log, measures: Sequence[Measure], policies: int) -> None:
         self._rows = log.rows
         stretches = min(_STRETCHES, max(1, log.rows // _LEAST_ROWS))
         ad_ids = log.catalog.ad_ids
@@ -27,20 +28,22 @@ class Curves:
         self._column = np.full(len(ad_ids) + 1, len(followed))
         self._column[followed] = np.arange(len(followed))
         self.shown = np.zeros((policies, stretches, len(followed) + 1))
-        self._weights, self._clicks = np.zeros((2, policies, stretches))
+        self._weights = np.zeros((policies, stretches))
+        self._earned = {measure: np.zeros((policies, stretches)) for measure in measures}
         self.start, self.ends = NEVER, np.full(stretches, -NEVER)
         self.delays = np.zeros(len(DELAY_EDGES_MS), np.int64)  # clicks, by the first edge at or after their delay
 
-    def add(self, step: Step, plays: Sequence[Play]) -> None:
+    def add(self, step: Step, plays: Sequence[Play], worths: dict[Measure, Worth]) -> None:
         stretches, time = len(self.ends), step.requests.time
         stretch = step.serial * stretches // self._rows
         for policy, play in enumerate(plays):
             np.add.at(self.shown[policy].reshape(-1), stretch * self.shown.shape[2] + self._column[play.ad], 1.0)
             self._weights[policy] += np.bincount(stretch, play.weight, stretches)
-            self._clicks[policy] += np.bincount(stretch, play.weight * play.reward, stretches)
+            for measure, worth in worths.items():
+                self._earned[measure][policy] += np.bincount(stretch, play.weight * worth.at(play.clicks), stretches)
         self.start = min(self.start, int(time[0]))
         np.maximum.at(self.ends, stretch, time)
-        clicked = step.click_time != NEVER
+        clicked = step.clicked
         np.add.at(self.delays, np.searchsorted(DELAY_EDGES_MS, step.click_time[clicked] - time[clicked]), 1)
 
     @property
@@ -48,8 +51,8 @@ class Curves:
         rows: Array = self.shown[0].sum(axis=1).cumsum()
         return rows
 
-    def clicks_so_far(self, policy: int) -> Array:
+    def earned_so_far(self, measure: Measure, policy: int) -> Array:
         """By the self-normalised estimate, so the last value agrees with the table."""
-        rate = self._clicks[policy].cumsum() / np.maximum(self._weights[policy].cumsum(), 1e-300)
-        clicks: Array = rate * self.rows_so_far
-        return clicks
+        mean = self._earned[measure][policy].cumsum() / np.maximum(self._weights[policy].cumsum(), 1e-300)
+        earned: Array = mean * self.rows_so_far / measure.unit
+        return earned

@@ -18,7 +18,8 @@ class CatalogHistory:
             self._changes.append((ad_id, latest.get(ad_id), ad))
             latest[ad_id] = ad
         self.ad_ids = list(latest)
-        self.has_bids = any(ad and ad.bid_micros for _, _, ad in self._changes)
+        ads = (ad for _, _, ad in self._changes if ad)
+        self.has_limits = any(ad.daily_budget_micros or ad.total_budget_micros or ad.max_impressions for ad in ads)
 
     def move(self, catalog: Catalog, applied: int, offset: int) -> int:
         """Make a catalog that has had `applied` changes hold those before `offset`, and return their count.

@@ -26,6 +26,8 @@ FIELDS = {
     **REQUEST_FIELDS,
     "ad_id": pa.string(),
     "propensity": pa.float64(),
+    "pricing": pa.string(),
+    "bid_micros": pa.int64(),
     "click_time": pa.int64(),  # null where there was no click within the window
 }
 
@@ -58,6 +60,7 @@ class Log:
     catalog: CatalogHistory
     shown: Counter[str]  # rows by ad
     notes: list[str]  # everything that was left out or assumed
+    priced: bool = False  # whether any row has a bid
     timed: bool = True
     delayed: bool = True  # whether it tells when clicks arrived
     all_outcomes: bool = False  # whether each row tells of every ad, in the order of `catalog.ad_ids`

@@ -9,7 +9,8 @@ import numpy as np
 
 from stream_bandit.backtest.charts import COLOURS, GREY, NARROW, Plot, Ticks, intervals, legend, round_ticks
 from stream_bandit.backtest.curves import DELAY_EDGES_MS
-from stream_bandit.backtest.result import ESTIMATORS, Result, spell
+from stream_bandit.backtest.measures import Measure
+from stream_bandit.backtest.result import TITLES, Result, no_estimates
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -31,7 +32,7 @@ _SHARE_TICKS = [(share / 4, f"{25 * share}%") for share in range(5)]
 def _policies(result: Result) -> list[tuple[int, str, str]]:
     """Those with an estimate: their place in the curves, their name and their colour."""
     found = zip(enumerate(result.findings, 1), cycle(COLOURS))
-    return [(0, result.baseline, GREY), *((at, own.policy, colour) for (at, own), colour in found if own.difference)]
+    return [(0, result.baseline, GREY), *((at, own.policy, colour) for (at, own), colour in found if own.ess)]
 
 
 def _traffic_ticks(result: Result, count: int) -> Ticks:
@@ -45,38 +46,39 @@ def _traffic_ticks(result: Result, count: int) -> Ticks:
     return [(row, label[shown].replace("T", " ")) for row, label in zip(rows, labels, strict=True)]
 
 
-def _table(result: Result) -> Iterator[str]:
-    titles = ("Policy", *ESTIMATORS.values(), "Difference", "Effective sample")
-    yield "<h2>Click rates</h2><p>Each with its 95% interval. The difference is the self-normalised estimate less "
-    yield f"the rate under {result.baseline}, on the same impressions.</p>"
+def _table(result: Result, measure: Measure) -> Iterator[str]:
+    titles = ("Policy", *map(TITLES.get, no_estimates(measure)), "Effective sample")
+    yield f"<h2>{measure.title.capitalize()}</h2><p>Each with its 95% interval. The difference is the self-normalised "
+    yield f"estimate less what {result.baseline} earned on the same impressions.</p>"
     yield f'<div class="scroll"><table><tr>{"".join(f"<th>{title}</th>" for title in titles)}</tr>'
     for finding in result.findings:
-        cells = [*map(spell, finding.estimates.values()), spell(finding.difference, "+")]
         yield f"<tr><th>{escape(finding.policy)}</th>"
-        yield from (f"<td>{value}<small>{interval}</small></td>" for value, interval in cells)
+        yield from (
+            f"<td>{value}<small>{interval}</small></td>" for value, interval in finding.spelled(measure).values()
+        )
         yield f"<td>{finding.ess:,.0f}</td></tr>"
     yield "</table></div>"
-    if result.baseline_rate:
-        groups = [(result.baseline, GREY, {"Observed": result.baseline_rate})]
+    if earned := result.earned[measure]:
+        groups = [(result.baseline, GREY, {"Observed": earned})]
         for at, name, colour in _policies(result)[1:]:
-            estimates = result.findings[at - 1].estimates
-            groups.append((name, colour, {ESTIMATORS[key]: found for key, found in estimates.items() if found}))
-        yield f'<div class="scroll">{intervals(groups, result.baseline_rate.value)}</div>'
+            estimates = result.findings[at - 1].estimates[measure].items()
+            groups.append((name, colour, {TITLES[key]: own for key, own in estimates if own and key != "difference"}))
+        yield f'<div class="scroll">{intervals(measure, groups, earned.value)}</div>'
 
 
 def _axis_note(result: Result) -> str:
     return "Left to right are the impressions in order" + (", labelled with UTC times." if result.log.timed else ".")
 
 
-def _cumulative(result: Result) -> Iterator[str]:
+def _cumulative(result: Result, measure: Measure) -> Iterator[str]:
     policies, curves = _policies(result), result.curves
-    top = max(curves.clicks_so_far(at).max() for at, _, _ in policies)
+    top = max(curves.earned_so_far(measure, at).max() for at, _, _ in policies)
     plot = Plot(_traffic_ticks(result, 5), round_ticks(top, "{:,.0f}".format, least_step=1))
     for at, name, colour in policies:
-        plot.line(np.append(0, curves.rows_so_far), np.append(0, curves.clicks_so_far(at)), colour, name)
-    yield f"<h2>Cumulative clicks</h2><p>By the self-normalised estimate. {_axis_note(result)}</p>"
+        plot.line(np.append(0, curves.rows_so_far), np.append(0, curves.earned_so_far(measure, at)), colour, name)
+    yield f"<h2>Cumulative {measure.total}</h2><p>By the self-normalised estimate. {_axis_note(result)}</p>"
     yield legend((name, colour) for _, name, colour in policies)
-    yield f'<div class="scroll">{plot.svg("Cumulative clicks")}</div>'
+    yield f'<div class="scroll">{plot.svg(f"Cumulative {measure.total}")}</div>'
 
 
 def _shares(result: Result) -> Iterator[str]:
@@ -119,6 +121,8 @@ def html_report(result: Result) -> str:
     if result.cautions:
         parts += ["<ul>", *(f"<li>{escape(caution)}</li>" for caution in result.cautions), "</ul>"]
     if result.log.rows:
-        parts += [*_table(result), *_cumulative(result), *_shares(result), *_delays(result)]
+        for measure in result.earned:
+            parts += [*_table(result, measure), *_cumulative(result, measure)]
+        parts += [*_shares(result), *_delays(result)]
     style = files(__package__).joinpath("report.css").read_text("utf-8")
     return _PAGE.format(name=escape(result.log.name), style=style, body="\n".join(parts))

@@ -8,56 +8,74 @@ from stream_bandit.backtest.candidate import Candidate, Play
 from stream_bandit.backtest.curves import Curves
 from stream_bandit.backtest.estimators import Moments, Replay
 from stream_bandit.backtest.log import Log, Progress, no_progress
-from stream_bandit.backtest.result import Finding, Result
+from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure, Worth
+from stream_bandit.backtest.result import Finding, Result, no_estimates
 from stream_bandit.backtest.reward_model import RewardModel
-from stream_bandit.backtest.steps import NEVER, Step, steps_of
+from stream_bandit.backtest.steps import Step, steps_of
 from stream_bandit.backtest.verdict import BASELINE, verdict, warnings_for
 from stream_bandit.engine.bandit import Options
 
+_LIMITS_NOTE = (
+    "Budgets and impression limits are taken as they really filled. A policy that shows a limited ad more would "
+    "use it up sooner, and earn less than is estimated."
+)
 
-def _baseline_play(step: Step) -> Play:
+
+def _baseline_play(step: Step, worths: dict[Measure, Worth]) -> Play:
     if step.outcomes is None:
-        reward, ad = (step.click_time != NEVER) * 1.0, step.ad
+        clicks, ad = step.clicked * 1.0, step.ad
     else:
-        reward, ad = step.outcomes.mean(axis=1), step.serial % step.outcomes.shape[1]
-    return Play(np.ones(len(step)), reward, reward, ad)
+        clicks, ad = step.outcomes.mean(axis=1), step.serial % step.outcomes.shape[1]
+    return Play(np.ones(len(step)), clicks, {measure: worth.at(clicks) for measure, worth in worths.items()}, ad)
 
 
-def _finding(log: Log, candidate: Candidate, moments: Moments, at: int, replay: Replay) -> Finding:
+def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, replay: Replay) -> Finding:
+    finding = Finding(candidate.name, {moments.measure: no_estimates(moments.measure) for moments in sums})
     if candidate.only_ad and not log.shown[candidate.only_ad]:
-        return Finding(candidate.name, warnings=["The log never shows this ad, so it cannot support an estimate."])
-    if not moments.ess(at):
-        return Finding(candidate.name, warnings=["No row matches its choices, so the log cannot support an estimate."])
-    estimates = {"ips": moments.ips(at), "snips": moments.snips(at), "dr": moments.dr(at), "replay": replay.estimate()}
-    difference = moments.difference(at, BASELINE)
-    return Finding(candidate.name, moments.ess(at), replay.largest, estimates, difference, warnings_for(moments, at))
+        finding.warnings = ["The log never shows this ad, so it cannot support an estimate."]
+    elif not sums[0].ess(at):
+        finding.warnings = ["No row matches its choices, so the log cannot support an estimate."]
+    else:
+        finding.ess, finding.largest_weight = sums[0].ess(at), replay.largest
+        finding.warnings = warnings_for(sums[0], at)
+        finding.estimates[CLICK_RATE]["replay"] = replay.estimate()
+        for moments in sums:
+            finding.estimates[moments.measure].update(
+                ips=moments.ips(at),
+                snips=moments.snips(at),
+                dr=moments.dr(at),
+                difference=moments.difference(at, BASELINE),
+            )
+    if log.doubt:
+        finding.warnings.append(log.doubt)
+    return finding
 
 
 def evaluate(log: Log, policies: Sequence[str], options: Options, progress: Progress = no_progress) -> Result:
     """Each policy starts knowing nothing. Its figures depend on the log and the seed, not on the other policies."""
+    # The first is what the policies aim at, and so what the verdict is about.
+    measures = [REVENUE, CLICK_RATE] if log.priced else [CLICK_RATE]
     candidates = [Candidate(name, log, options) for name in policies]
     replays = [Replay(candidate.rng.spawn(1)[0]) for candidate in candidates]
-    moments, curves = Moments(1 + len(candidates)), Curves(log, 1 + len(candidates))
-    model = RewardModel(len(log.catalog.ad_ids))
+    sums = [Moments(measure, 1 + len(candidates)) for measure in measures]
+    curves, model = Curves(log, measures, 1 + len(candidates)), RewardModel(len(log.catalog.ad_ids))
     for step in steps_of(log):
-        prediction = model.predict()
-        plays = [_baseline_play(step), *(candidate.play(step, *prediction) for candidate in candidates)]
-        model.add(step.ad, step.click_time != NEVER)
-        moments.add(plays)
-        curves.add(step, plays)
+        rates, worths = model.predict(), {measure: measure.of_rows(step) for measure in measures}
+        plays = [_baseline_play(step, worths), *(candidate.play(step, worths, *rates) for candidate in candidates)]
+        model.add(step.ad, step.clicked)
+        for moments in sums:
+            moments.add(plays, worths[moments.measure])
+        curves.add(step, plays, worths)
         for replay, play in zip(replays, plays[1:], strict=True):
             replay.add(play)
-        progress("Replaying", moments.rows, log.rows)
+        progress("Replaying", sums[0].rows, log.rows)
 
-    findings = [_finding(log, candidate, moments, at + 1, replays[at]) for at, candidate in enumerate(candidates)]
+    findings = [_finding(log, candidate, sums, at + 1, replays[at]) for at, candidate in enumerate(candidates)]
     notes = list(log.notes)
     if ineligible := min((candidate.ineligible for candidate in candidates), default=0):
         notes.append(f"Rows whose ad was not among the eligible ones, and so has no weight: {ineligible:,}.")
-    if log.catalog.has_bids:
-        notes.append("Some ads have bids, so policies aim at revenue. These estimates count only clicks.")
-    if log.doubt:
-        for finding in findings:
-            finding.warnings.append(log.doubt)
+    if log.catalog.has_limits:
+        notes.append(_LIMITS_NOTE)
     baseline = "even rotation" if log.all_outcomes else "the logging policy"
-    rate = moments.snips(BASELINE) if log.rows else None
-    return Result(log, baseline, rate, findings, verdict(moments, findings, baseline), notes, curves)
+    earned = {moments.measure: moments.snips(BASELINE) if log.rows else None for moments in sums}
+    return Result(log, baseline, earned, findings, verdict(sums[0], findings, baseline), notes, curves)

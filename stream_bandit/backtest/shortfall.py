@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from stream_bandit.backtest.reward_model import RewardModel
-from stream_bandit.backtest.steps import NEVER, Step
+from stream_bandit.backtest.steps import Step
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.bandit import Bandit
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES
@@ -44,7 +44,7 @@ class Shortfall:
         self._teach(TRIES, slots, tries)
         self._bandit.schedule.count_tries(int(tries.sum()))
 
-        now, clicked = int(step.requests.time[-1]), step.click_time != NEVER
+        now, clicked = int(step.requests.time[-1]), step.clicked
         self._waiting.append(_Waiting(int(step.click_time[clicked].max(initial=now)), step.ad, clicked, slots, tries))
         while self._waiting and self._waiting[0].until <= now:
             self._settle(self._waiting.popleft())

@@ -31,6 +31,11 @@ class Step:
     def __len__(self) -> int:
         return len(self.serial)
 
+    @property
+    def clicked(self) -> Array:
+        clicked: Array = self.click_time != NEVER
+        return clicked
+
 
 def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyIndex) -> Step:
     given = {name: records[name] for name in REQUEST_FIELDS if records[name].null_count < len(records)}

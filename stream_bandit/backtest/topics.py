@@ -25,8 +25,7 @@ from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
 
 _FURTHEST_AHEAD_MS = 86_400_000  # of Kafka's clock. Workers set aside a record that is dated later.
-_UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version", "decided_at", "epoch"]
-_UNUSED += ["campaign_id", "pricing", "bid_micros"]
+_UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version", "decided_at", "epoch", "campaign_id"]
 
 
 class _Topics:
@@ -122,7 +121,9 @@ def open_topics(
             for block in impressions():
                 times = block["time"].to_numpy()
                 counts.update(all=len(block), young=int((times >= known.end).sum()))
-                shown.update(count_values(block["ad_id"].filter(known.holds(times))))
+                used = block.select(["ad_id", "bid_micros"]).filter(known.holds(times))
+                shown.update(count_values(used["ad_id"]))
+                counts.update(priced=len(used) - used["bid_micros"].null_count)
                 progress("Joining", counts["all"], decisions.rows)
                 yield block
 
@@ -137,6 +138,5 @@ def open_topics(
         expired = counts["all"] - counts["young"] - shown.total()
         topics.notes["Impressions left out, as retention may have removed their clicks: {}."] = expired
         totals = {"impressions": counts["all"], "clicks": rewards.rows}
-        yield Log(
-            settings.topic("decisions"), blocks, shown.total(), catalog, shown, notes_of(topics.notes), totals=totals
-        )
+        name, notes = settings.topic("decisions"), notes_of(topics.notes)
+        yield Log(name, blocks, shown.total(), catalog, shown, notes, priced=counts["priced"] > 0, totals=totals)

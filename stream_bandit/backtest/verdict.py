@@ -3,7 +3,7 @@
 from statistics import NormalDist
 
 from stream_bandit.backtest.estimators import Moments
-from stream_bandit.backtest.result import Finding, percent
+from stream_bandit.backtest.result import Finding
 
 LEAST_ESS = 100
 _WEIGHT_TOLERANCE = 0.02
@@ -33,23 +33,27 @@ def _listed(names: list[str]) -> str:
 
 
 def verdict(moments: Moments, findings: list[Finding], baseline: str) -> str:
-    trusted = {at: finding for at, finding in enumerate(findings, 1) if finding.difference and not finding.warnings}
+    trusted = {at: finding for at, finding in enumerate(findings, 1) if finding.ess and not finding.warnings}
+    measure = moments.measure
     if not trusted:
         return f"The log cannot support a comparison with {baseline}."
     # Trying many policies must not make a lucky winner more likely (Bonferroni).
     z = NormalDist().inv_cdf(1 - 0.025 / len(findings))
     gains = {at: moments.difference(at, BASELINE, z) for at in trusted}
-    better = [at for at, gain in gains.items() if gain.low > _ROUNDING]
+    rounding = _ROUNDING * max(1.0, moments.snips(BASELINE).value)
+    better = [at for at, gain in gains.items() if gain.low > rounding]
     if not better:
-        if len(trusted) == len(findings) and all(gain.high < -_ROUNDING for gain in gains.values()):
+        if len(trusted) == len(findings) and all(gain.high < -rounding for gain in gains.values()):
             who = findings[0].policy if len(findings) == 1 else "Every policy tried"
-            return f"{who} would have earned fewer clicks than {baseline}."
+            return f"{who} would have earned {measure.less} than {baseline}."
         who = findings[0].policy if len(findings) == 1 else "any policy tried"
-        return f"The log does not show that {who} would have earned more clicks than {baseline}."
+        return f"The log does not show that {who} would have earned {measure.more} than {baseline}."
     best = max(better, key=lambda at: gains[at].value)
-    level = [at for at in better if at == best or moments.difference(best, at, z).low <= _ROUNDING]
+    level = [at for at in better if at == best or moments.difference(best, at, z).low <= rounding]
     if len(level) > 1:
         names = _listed([trusted[at].policy for at in level])
-        return f"{names} would each have earned more clicks than {baseline}, and the log cannot say which is best."
-    rates = (percent(moments.snips(at).value) for at in (best, BASELINE))
-    return f"{trusted[best].policy} would have earned more clicks than {baseline}: about {' against '.join(rates)}."
+        return f"{names} would each have earned {measure.more} than {baseline}, and the log cannot say which is best."
+    values = " against ".join(measure.spell(moments.snips(at).value) for at in (best, BASELINE))
+    return (
+        f"{trusted[best].policy} would have earned {measure.more} than {baseline}: a {measure.title} of about {values}."
+    )

@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 from confluent_kafka import KafkaException
 
-from stream_bandit.cli import ads, backtest, dead_letters, demo, init, request, rollback, run, simulate, status, why
+from stream_bandit.cli import (
+    ads,
+    backtest,
+    dead_letters,
+    demo,
+    init,
+    request,
+    rollback,
+    run,
+    simulate,
+    status,
+    warm_start,
+    why,
+)
 from stream_bandit.cli.options import remember_settings
 from stream_bandit.cli.terminal import fail
 from stream_bandit.errors import StreamBanditError
@@ -21,7 +34,7 @@ app.command()(request.request)
 app.command()(why.why)
 app.command()(simulate.simulate)
 app.command()(backtest.backtest)
-app.command()(backtest.warm_start)
+app.command()(warm_start.warm_start)
 app.command()(rollback.rollback)
 app.add_typer(ads.app, name="ads")
 app.add_typer(dead_letters.app, name="dead-letters")

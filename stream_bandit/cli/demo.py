@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stream_bandit.cli.backtest import check_outputs, save_report
 from stream_bandit.cli.options import with_settings
+from stream_bandit.cli.outputs import check_outputs, save_report
 from stream_bandit.cli.simulate import progress
 from stream_bandit.cli.status import interval
 from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal

@@ -14,9 +14,15 @@ def iso_time(epoch_ms: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def time_ago(text: str, now_ms: int) -> int | None:
+    """None unless the text is a span, such as 15m."""
+    ago = re.fullmatch(r"(\d{1,9}) ?([smhd])( ago)?", text.strip())
+    return now_ms - int(ago[1]) * _UNIT_MS[ago[2]] if ago else None
+
+
 def past_time(text: str, now_ms: int) -> int:
-    if ago := re.fullmatch(r"(\d{1,9}) ?([smhd])( ago)?", text.strip()):
-        return now_ms - int(ago[1]) * _UNIT_MS[ago[2]]
+    if (ago := time_ago(text, now_ms)) is not None:
+        return ago
     try:
         moment = datetime.fromisoformat(text.strip())
     except ValueError:

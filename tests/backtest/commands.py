@@ -1,5 +1,6 @@
 import json
 
+from pyarrow import parquet
 from typer.testing import CliRunner
 
 from stream_bandit.cli import app
@@ -19,6 +20,11 @@ def backtest(*arguments, policies=("random",)):
 
 def _refuse(constant):
     raise AssertionError(f"{constant} is not JSON")
+
+
+def stored(folder, table):
+    parquet.write_table(table, folder / "log.parquet")
+    return folder / "log.parquet"
 
 
 def saved(folder, text, name="log.csv"):

@@ -1,17 +1,11 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
 
-from tests.backtest.commands import backtest, run, saved
+from tests.backtest.commands import backtest, run, saved, stored
 from tests.backtest.traffic import FIVE_ADS, START, TWO_AUDIENCES, WINDOW_S, World
 
 HEADER = "ad_id,click,propensity\n"
-
-
-def stored(folder, table):
-    parquet.write_table(table, folder / "log.parquet")
-    return folder / "log.parquet"
 
 
 def test_estimates_follow_their_formulas(tmp_path):

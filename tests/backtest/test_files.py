@@ -148,6 +148,14 @@ def test_unusable_log_is_refused_with_the_cause(tmp_path, text, flags, message):
         backtest(saved(tmp_path, text), *flags)
 
 
+def test_period_may_be_given_as_how_long_ago(tmp_path):
+    now = datetime.now(UTC)
+    rows = "".join(f"a,0,{(now - timedelta(hours=hours)).isoformat()}\n" for hours in (1, 30, 40, 100))
+    assert (
+        backtest(saved(tmp_path, "ad_id,click,time\n" + rows), "--uniform", "--from", "2d", "--to", "5h")["rows"] == 2
+    )
+
+
 def test_ids_that_differ_only_in_case_are_pointed_out(tmp_path):
     result = backtest(saved(tmp_path, "ad_id,click\nshoes,0\nShoes,0\n"), "--uniform")
     assert result["notes"] == ["'Shoes' and 'shoes' look alike, and count as two ads."]

@@ -156,6 +156,23 @@ def test_policy_chooses_among_the_ads_of_the_time(topics, tmp_path):
     assert ["".join(row["candidates"]) for row in rows] == ["ab", "a", "ab", "ad", "acd"]
 
 
+def test_revenue_is_counted_at_each_decisions_own_bid(topics, tmp_path):
+    for ad in ({"ad_id": "a", "pricing": "cpc", "max_impressions": 9}, {"ad_id": "b", "pricing": "cpm"}):
+        topics.publisher.send("catalog", encode("ad", {**ad, "bid_micros": 7000}), ad["ad_id"])
+    for number, (ad_id, pricing, bid) in enumerate([("a", "cpc", 300), ("a", "cpc", 500), ("b", "cpm", 8000)] * 2):
+        topics.decide(number, ad_id=ad_id, pricing=pricing, bid_micros=bid, catalog_offset=4)
+    for number in (0, 1, 2):
+        topics.click(number, START + 5000)
+
+    result = topics.backtest("--export", tmp_path / "log", policies=["fixed:ad=a"])
+
+    assert result["baseline"]["revenue"]["value"] == pytest.approx((300 + 500 + 8 + 8) / 6)
+    assert result["policies"][0]["revenue"]["snips"]["value"] == pytest.approx((300 + 500) / 4)
+    assert "as they really filled" in result["notes"][0]
+    [exported] = backtest(tmp_path / "log", policies=["fixed:ad=a"])["policies"]
+    assert exported["revenue"]["snips"] == result["policies"][0]["revenue"]["snips"]
+
+
 def test_open_windows_are_not_misses_and_a_period_keeps_its_later_clicks(topics):
     for number in range(4):
         topics.decide(number)

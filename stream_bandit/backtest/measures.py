@@ -1,0 +1,88 @@
+"""What a backtest estimates: the click rate and, where the log has prices, revenue."""
+
+from abc import ABC, abstractmethod
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from stream_bandit.backtest.steps import Step
+from stream_bandit.columns.kernel import Array
+from stream_bandit.engine.catalog import Catalog
+from stream_bandit.engine.rules.terms import NANOS
+
+
+class Worth(NamedTuple):
+    per_click: Array
+    per_impression: Array
+
+    def at(self, clicks: Array) -> Array:
+        earned: Array = clicks * self.per_click + self.per_impression
+        return earned
+
+
+class Measure(ABC):
+    """Its values are means over impressions."""
+
+    title: str
+    total: str  # what its sum is called
+    unit: float  # of that sum, as it is shown
+    more: str
+    less: str
+    most: float
+
+    @abstractmethod
+    def of_rows(self, step: Step) -> Worth:
+        """What each row's logged ad was worth."""
+
+    @abstractmethod
+    def of_ads(self, catalog: Catalog, slots: Array) -> Worth:
+        """What these ads are worth now."""
+
+    @abstractmethod
+    def spell(self, value: float, sign: str = "") -> str: ...
+
+    @abstractmethod
+    def tick(self, value: float) -> str:
+        """As `spell`, for a round number on an axis."""
+
+
+class _ClickRate(Measure):
+    title, total, unit, more, less, most = "click rate", "clicks", 1, "more clicks", "fewer clicks", 1
+
+    def of_rows(self, step: Step) -> Worth:
+        return Worth(np.ones(len(step)), np.zeros(len(step)))
+
+    def of_ads(self, catalog: Catalog, slots: Array) -> Worth:
+        return Worth(np.ones(len(slots)), np.zeros(len(slots)))
+
+    def spell(self, value: float, sign: str = "") -> str:
+        return f"{100 * value:{sign}.{3 if 0 < abs(value) < 0.001 else 2}f}%"
+
+    def tick(self, value: float) -> str:
+        return f"{100 * value:.4g}%"
+
+
+class _Revenue(Measure):
+    """In micros an impression. It is shown as the trade does, in whole currency for a thousand."""
+
+    title, total, unit, more, less, most = "revenue per 1,000", "revenue", 1e6, "more revenue", "less revenue", inf
+
+    def of_rows(self, step: Step) -> Worth:
+        bid, pricing = step.records["bid_micros"].fill_null(0).to_numpy(), step.records["pricing"].fill_null("")
+        cpc, cpm = (pc.equal(pricing, kind).to_numpy(zero_copy_only=False) for kind in ("cpc", "cpm"))
+        return Worth(bid * cpc * 1.0, bid * cpm / 1000)
+
+    def of_ads(self, catalog: Catalog, slots: Array) -> Worth:
+        terms = catalog.terms_of[slots]
+        return Worth(catalog.terms.click_price[terms] / NANOS, catalog.terms.impression_price[terms] / NANOS)
+
+    def spell(self, value: float, sign: str = "") -> str:
+        return f"{value / 1000:{sign},.{4 if 0 < abs(value) < 100 else 2}f}"
+
+    def tick(self, value: float) -> str:
+        return f"{value / 1000:,.10g}"
+
+
+CLICK_RATE, REVENUE = _ClickRate(), _Revenue()

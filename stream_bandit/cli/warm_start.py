@@ -1,0 +1,58 @@
+"""`stream-bandit warm-start`."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_bandit.cli.log_options import (
+    FORMATS,
+    Columns,
+    Context,
+    End,
+    Numbers,
+    Start,
+    layout_of,
+    period_of,
+    progress_bar,
+)
+from stream_bandit.cli.options import with_settings
+from stream_bandit.cli.terminal import say
+from stream_bandit.errors import InvalidInput
+from stream_bandit.settings import Settings
+
+
+@with_settings("database", "policy", "window_s")
+def warm_start(
+    settings: Settings,
+    file: Annotated[Path, typer.Argument(help=f"{FORMATS}.")],
+    start: Start = None,
+    end: End = None,
+    column: Columns = None,
+    context_columns: Context = None,
+    numbers: Numbers = None,
+    add: Annotated[bool, typer.Option("--add", help="Add to a model that has learned something already.")] = False,
+) -> None:
+    """Learn a first model from another system's log. The log needs no propensities.
+
+    Example: stream-bandit warm-start last_week.csv --column ad_id=creative --context geo,device
+    """
+    from stream_bandit.backtest import evidence_from, open_file
+    from stream_bandit.store import Store
+    from stream_bandit.store.evidence_log import total
+
+    settings.require("database")
+    layout, period = layout_of(column, context_columns, numbers, "optional"), period_of(start, end)
+    with closing(Store(settings.database, settings.prefix)) as store:
+        store.check()
+        if not add and total(store.news(None)).ads.sums.any():
+            raise InvalidInput(
+                "This deployment has learned something already, and a log loaded twice would count twice. "
+                "Pass --add if this one is new to it."
+            )
+        with progress_bar() as progress, open_file(file, settings.window_s, layout, period, progress) as log:
+            store.add_evidence(evidence_from(log, settings, progress))
+    for note in log.notes:
+        say(note)
+    say(f"Learned from {log.rows:,} impressions of {len(log.shown):,} ads.")
