@@ -20,7 +20,13 @@ def read_prices(chunk: Chunk, pricing_name: str, bid_name: str) -> dict[str, pa.
         return {"pricing": pa.nulls(len(chunk), pa.string()), "bid_micros": pa.nulls(len(chunk), pa.int64())}
     bids = np.nan_to_num(cells.numbers(chunk, bid_name))
     unusable = (bids < 0) | (bids > _MOST_MICROS) | (bids != bids.round())
-    chunk.refuse(bid_name, unusable, "and must be a whole number of micros: 400000 for a price of 0.40.")
+    # 400.000 may be four hundred thousand.
+    unusable |= (
+        pc.match_substring_regex(cells.text(chunk, bid_name), r"^\d{1,3}\.\d{3}$")
+        .fill_null(False)
+        .to_numpy(zero_copy_only=False)
+    )
+    chunk.refuse(bid_name, unusable, "and must be whole micros in plain digits: 400000 for a price of 0.40.")
     pricing = pc.utf8_lower(pc.utf8_trim_whitespace(cells.text(chunk, pricing_name)))
     known = pc.is_in(pricing, pa.array(["cpc", "cpm"])).to_numpy(zero_copy_only=False)
     chunk.refuse(pricing_name, (bids > 0) & ~known, "and must be cpc or cpm in a row that has a bid.")

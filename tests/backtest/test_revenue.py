@@ -58,6 +58,7 @@ def test_revenue_intervals_hold_the_truth(tmp_path):
     ("text", "flags", "message"),
     [
         (HEADER + "a,1,1,cpc,0.40\n", [], "row 2: bid_micros is '0.40'.*micros"),
+        (HEADER + "a,1,1,cpc,400.000\n", [], "row 2: bid_micros.*plain digits"),
         (HEADER + "a,1,1,cpc,-5\n", [], "row 2: bid_micros"),
         (HEADER + "a,1,1,cpa,400\n", [], "row 2: pricing is 'cpa'"),
         ("ad_id,click,propensity,bid_micros\na,1,1,400\n", [], "row 2: pricing is empty"),

@@ -100,7 +100,7 @@ def test_explanation_names_the_rule_or_gives_the_odds():
     [
         ({"starts_at": MIDNIGHT, "ends_at": MIDNIGHT - 1}, "ends_at must be after starts_at"),
         ({"pricing": "cpc", "bid_micros": -1}, "bid_micros.*greater than or equal to 0"),
-        ({"pricing": "cpc", "bid_micros": "1.5"}, "bid_micros.*integer"),
+        ({"pricing": "cpc", "bid_micros": "1.5"}, "bid_micros.*whole number"),
         ({"pricing": "cpa", "bid_micros": 1}, "pricing.*cpc"),
         ({"bid_micros": 5}, "needs pricing"),
         ({"daily_budget_micros": 5}, "needs a bid"),

@@ -1,6 +1,7 @@
 """How rule fields may be written. A spelling with more than one meaning is refused, not guessed at."""
 
 import json
+import re
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Any
 
@@ -28,9 +29,10 @@ def _instant(value: Any) -> Any:
     return value
 
 
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a whole number")
+def _whole(value: Any) -> Any:
+    # 400.000 may be four hundred thousand, and a spreadsheet's 4.12E+11 has lost digits.
+    if isinstance(value, bool) or (isinstance(value, str) and not re.fullmatch(r"\s*[-+]?\d+(\.00?)?\s*", value)):
+        raise ValueError("must be a whole number in plain digits, such as 400000")
     return value
 
 
@@ -59,4 +61,4 @@ def lower_case(value: Any) -> Any:
 
 Instant = Annotated[int, Field(ge=0, le=_YEAR_9000), BeforeValidator(_instant)]
 # A thousand times the most must fit in 64 bits, since prices are kept in thousandths of a micro.
-Amount = Annotated[int, Field(ge=0, le=9 * 10**15), BeforeValidator(_not_a_flag)]
+Amount = Annotated[int, Field(ge=0, le=9 * 10**15), BeforeValidator(_whole)]
