@@ -94,6 +94,8 @@ class RowReader:
             sizes = pc.binary_length(columns["ad_id"]).fill_null(0).to_numpy()
             chunk.refuse(name["ad_id"], sizes == 0, "and every row must name the ad that was shown.")
             chunk.refuse(name["ad_id"], sizes > limits.MAX_ID_BYTES, f"which is over {limits.MAX_ID_BYTES} bytes.")
+            has_nul = pc.match_substring(columns["ad_id"], "\0").to_numpy(zero_copy_only=False)
+            chunk.refuse(name["ad_id"], has_nul, "and must not hold a NUL character.")
             columns |= {"propensity": self._propensities(chunk), "click_time": self._click_times(chunk, time)}
             columns |= read_prices(chunk, name["pricing"], name["bid_micros"])
         batch = pa.record_batch(columns)

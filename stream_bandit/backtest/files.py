@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from statistics import NormalDist
 from tempfile import TemporaryDirectory
-from unicodedata import normalize
 
 import numpy as np
 
@@ -18,15 +16,7 @@ from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, no_progr
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.engine.ad import parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables import naming
-
-
-def _near_twins(ad_ids: list[str]) -> Iterator[str]:
-    """Ids are exact everywhere, but a pair like this is more likely a slip of the hand."""
-    first: dict[str, str] = {}
-    for ad_id in ad_ids:
-        if (twin := first.setdefault(normalize("NFKC", ad_id).casefold().strip(" ."), ad_id)) != ad_id:
-            yield f"{twin!a} and {ad_id!a} look alike, and count as two ads."
+from stream_bandit.tables import look_alikes, naming
 
 
 def _looks_uneven(shown: Counter[str]) -> bool:
@@ -57,7 +47,7 @@ def open_file(
             ads = (parse_ad({"ad_id": ad_id, **reader.bids.of(ad_id)}) for ad_id in ad_ids)
             catalog = CatalogHistory((-1, ad.ad_id, ad) for ad in ads)
         shown = Counter(dict.fromkeys(titles, spool.rows)) or reader.shown
-        notes = [*notes_of(reader.notes), *islice(_near_twins(ad_ids), 5)]
+        notes = [*notes_of(reader.notes), *look_alikes(ad_ids, "ads")]
         log = Log(path.name, spool.__iter__, spool.rows, catalog, shown, notes, priced=bool(reader.bids))
         log.timed, log.delayed, log.all_outcomes = reader.timed, reader.delayed, bool(titles)
         if layout.propensities == "uniform" and not reader.restricted and _looks_uneven(shown):

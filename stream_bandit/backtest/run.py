@@ -31,6 +31,8 @@ def _baseline_play(step: Step, worths: dict[Measure, Worth]) -> Play:
 
 def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, replay: Replay) -> Finding:
     finding = Finding(candidate.name, {moments.measure: no_estimates(moments.measure) for moments in sums})
+    if not log.rows:
+        return finding
     if candidate.only_ad and not log.shown[candidate.only_ad]:
         finding.warnings = ["The log never shows this ad, so it cannot support an estimate."]
     elif not sums[0].ess(at):

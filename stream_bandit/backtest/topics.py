@@ -1,6 +1,5 @@
 """A log from a deployment's own topics. It joins no group, commits no offset and writes to no topic."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,9 +17,10 @@ from stream_bandit.backtest.spool import Spool
 from stream_bandit.engine.batches import Reason
 from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.errors import InvalidInput
+from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.catalog_changes import Change, changes_in
 from stream_bandit.service.commands.reader import TopicReader
-from stream_bandit.service.topics import check_topics
+from stream_bandit.service.topics import Cluster, check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
 
@@ -86,6 +86,17 @@ class _Topics:
                 yield from changes.values()
 
 
+def _doubt_about_renders(settings: Settings) -> str | None:
+    """Renders that were sent and are not read make every ad that was never displayed look like a miss."""
+    if settings.renders or "renders" in settings.model_fields_set:
+        return None
+    partitions = Cluster(settings.model_copy(update={"renders": True})).partitions().get("renders", 0)
+    with TopicReader(settings, "renders", partitions) as reader:
+        if not any(end for _, end in reader.spans()):
+            return None
+    return f"{settings.topic('renders')} holds renders. Pass --renders or --no-renders, as the workers had."
+
+
 @contextmanager
 def open_topics(
     settings: Settings,
@@ -99,7 +110,7 @@ def open_topics(
     topics = _Topics(
         settings, partitions or check_topics(settings, "catalog", "decisions", "clicks", *optional), period, progress
     )
-    now_ms = time.time_ns() // 10**6 if now_ms is None else now_ms
+    now_ms = SystemClock().now_ms() if now_ms is None else now_ms
     with TemporaryDirectory(prefix="stream-bandit-") as folder:
         # In this order, so that whatever a decision refers to is read after it.
         decisions = Spool(Path(folder, "decisions"), topics.decisions())
@@ -139,4 +150,7 @@ def open_topics(
         topics.notes["Impressions left out, as retention may have removed their clicks: {}."] = expired
         totals = {"impressions": counts["all"], "clicks": rewards.rows}
         name, notes = settings.topic("decisions"), notes_of(topics.notes)
-        yield Log(name, blocks, shown.total(), catalog, shown, notes, priced=counts["priced"] > 0, totals=totals)
+        doubt = None if partitions else _doubt_about_renders(settings)
+        yield Log(
+            name, blocks, shown.total(), catalog, shown, notes, priced=counts["priced"] > 0, doubt=doubt, totals=totals
+        )

@@ -10,11 +10,13 @@ import typer
 from stream_bandit.cli.ads_file import disagreements, read_ads
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
+from stream_bandit.cli.times import iso_time
 from stream_bandit.engine.ad import Ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.service.commands.ads import current_ads, publish_ads
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
+from stream_bandit.tables import look_alikes
 
 app = typer.Typer(help="Change or list the catalog.\n\nExample: stream-bandit ads load ads.csv")
 AdIds = Annotated[list[str], typer.Argument(metavar="ID...", help="The ads' ids.")]
@@ -33,7 +35,9 @@ def load(settings: Settings, file: Annotated[Path, typer.Argument(help="CSV, JSO
     check_topics(settings, "catalog")
     publish_ads(settings, ads)
     say(f"Loaded {counted(len(ads), 'ad')} into {settings.topic('catalog')}.")
-    for sentence in disagreements(ads):
+    twins = look_alikes((ad.ad_id for ad in ads), "ads")
+    twins += look_alikes((ad.campaign_id for ad in ads if ad.campaign_id), "campaigns")
+    for sentence in twins + disagreements(ads):
         say(sentence)
 
 
@@ -99,4 +103,5 @@ def _find(settings: Settings, ad_ids: list[str]) -> list[Ad]:
 
 def _details(ad: Ad) -> str:
     fields = {name: value for name, value in ad.record().items() if name not in ("ad_id", "active")}
+    fields |= {name: iso_time(fields[name]) for name in ("starts_at", "ends_at") if name in fields}
     return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())

@@ -57,6 +57,8 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(record.setdefault(field, {}), dict) or key in record[field]:
                 raise InvalidInput(f"{name} clashes with the value given for {field}")
             record[field][key] = value if field == "features" else _unpacked(name, value)
+    if isinstance(features := record.get("features"), dict):
+        record["features"] = {key: value for key, value in features.items() if value not in (None, "")}
     return record
 
 

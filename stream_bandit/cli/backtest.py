@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 def _print(result: "Result") -> None:
     say(result.summary)
-    for measure in result.earned:
+    for measure in result.earned if result.log.rows else ():
         rows = [
             ("", name, *cells, "") if at else (finding.policy, name, *cells, f"{finding.ess:,.0f}")
             for finding in result.findings

@@ -16,6 +16,7 @@ from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
 from stream_bandit.engine.ad import Ad
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import logs
+from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.ads import publish_ads
 from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.warm_up import warm_up
@@ -85,7 +86,7 @@ def _backtest(embedded: Settings, report: Path) -> None:
     from stream_bandit.backtest import evaluate, open_topics
 
     # Every click has been sent, so there is no need to wait for the last windows to close.
-    all_closed = time.time_ns() // 10**6 + 1000 * _WINDOW_S
+    all_closed = SystemClock().now_ms() + 1000 * _WINDOW_S
     with open_topics(embedded, now_ms=all_closed, partitions=dict.fromkeys(embedded.roles(), PARTITIONS)) as log:
         save_report(report, evaluate(log, _BACKTESTED, embedded))
     say(f"A backtest of {' and '.join(_BACKTESTED)} on this traffic, with charts: {report}")

@@ -7,20 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.sources import parse_pairs
+from stream_bandit.cli.request_options import Candidates, Context, Exclude, Numbers, Placement, UserId, features_of
 from stream_bandit.cli.terminal import print_json
 from stream_bandit.errors import StreamBanditError
+from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.publisher import Publisher
 from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.wire import Codec
-
-Placement = Annotated[str, typer.Option(help="Where the ad would be shown.")]
-UserId = Annotated[str | None, typer.Option(help="Who would see it.")]
-Context = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeatable.")]
-Candidates = Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose among these. Repeatable.")]
-Exclude = Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")]
 
 
 @with_settings(*KAFKA)
@@ -29,6 +24,7 @@ def request(
     placement: Placement = "default",
     user_id: UserId = None,
     context: Context = None,
+    number: Numbers = None,
     candidate: Candidates = None,
     exclude: Exclude = None,
     timeout_s: Annotated[int, typer.Option(min=1, max=86_400, help="How long to wait for the decision.")] = 10,
@@ -44,7 +40,7 @@ def request(
         "request_id": request_id,
         "placement": placement,
         "user_id": user_id,
-        "context": parse_pairs("--context", context or ()),
+        **features_of(context, number),
         "candidates": candidate,
         "exclude": exclude or [],
     }
@@ -53,7 +49,7 @@ def request(
     codec.prepare("request")
     with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
         decisions.skip_to_end()
-        now_ms, deadline = int(time.time() * 1000), time.monotonic() + timeout_s
+        now_ms, deadline = SystemClock().now_ms(), time.monotonic() + timeout_s
         # It expires when we stop waiting, so that a worker started later shows no ad for it.
         record: dict[str, Any] = {**fields, "time": now_ms, "expires_at": now_ms + timeout_s * 1000}
         publisher.send("requests", codec.encode_record("request", record), user_id or request_id)

@@ -37,7 +37,10 @@ def rollback(
         if to_ms is None:
             states = {state.seq: state for state in store.retained_states()}.values()
             rows = ((iso_time(state.time), "before a rollback" * state.before_rollback) for state in states)
-            print_table(("retained state", ""), rows, "<<")
+            if states:
+                print_table(("retained state", ""), rows, "<<")
+            else:
+                say("No state is retained yet. Each checkpoint of a worker that has learned something adds one.")
             return
         target = store.roll_back(to_ms, now_ms)
     say(f"The model is back to what it knew at {iso_time(target.time)}.")

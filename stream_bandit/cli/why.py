@@ -1,19 +1,25 @@
 """`stream-bandit why`."""
 
-import time
 from contextlib import closing
 from typing import Annotated, Any
 
 import typer
-from pydantic import TypeAdapter, ValidationError
 
 from stream_bandit.cli.options import with_settings
-from stream_bandit.cli.request import Candidates, Context, Exclude, Placement, UserId
-from stream_bandit.cli.sources import parse_pairs
+from stream_bandit.cli.request_options import (
+    Candidates,
+    Context,
+    Exclude,
+    Numbers,
+    Placement,
+    UserId,
+    features_of,
+    parsed,
+)
 from stream_bandit.cli.terminal import AsJson, print_json, print_table, say
 from stream_bandit.engine.inputs import refuse_faults, requests_from
 from stream_bandit.engine.rules.fields import Instant
-from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.sample import explain_sample
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
@@ -25,7 +31,7 @@ def why(
     placement: Placement = "default",
     user_id: UserId = None,
     context: Context = None,
-    number: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A quantity. Repeatable.")] = None,
+    number: Numbers = None,
     candidate: Candidates = None,
     exclude: Exclude = None,
     at: Annotated[
@@ -42,13 +48,12 @@ def why(
     settings.require("database")
     request = requests_from(
         "sample",
-        time.time_ns() // 10**6 if at is None else _parsed("--at", Instant, at),
+        SystemClock().now_ms() if at is None else parsed("--at", Instant, at),
         placement,
         user_id,
-        parse_pairs("--context", context or ()),
-        _parsed("--number", dict[str, float], parse_pairs("--number", number or ())),
-        candidate,
-        exclude,
+        **features_of(context, number),
+        candidates=candidate,
+        exclude=exclude,
     )
     refuse_faults(request)
     with closing(Store(settings.database, settings.prefix)) as store:
@@ -60,13 +65,6 @@ def why(
         print_table(("ad", "excluded by", "rate", "value (micros)", "probability"), map(_row, ads), "<<")
     else:
         say("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
-
-
-def _parsed(flag: str, kind: Any, value: Any) -> Any:
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError as error:
-        raise InvalidInput(f"{flag}: {explain(error)}") from None
 
 
 def _row(ad: dict[str, Any]) -> tuple[str, ...]:

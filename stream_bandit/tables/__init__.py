@@ -1,7 +1,8 @@
 """The one reader of users' files: CSV, JSON, JSON Lines, Parquet and Avro containers."""
 
 from stream_bandit.tables.chunk import Chunk, plain_name
+from stream_bandit.tables.look_alikes import look_alikes
 from stream_bandit.tables.objects import Record
 from stream_bandit.tables.reader import naming, read_records, read_table
 
-__all__ = ["Chunk", "Record", "naming", "plain_name", "read_records", "read_table"]
+__all__ = ["Chunk", "Record", "look_alikes", "naming", "plain_name", "read_records", "read_table"]

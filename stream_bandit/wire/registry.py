@@ -23,6 +23,8 @@ _NUMBERS = {
 }
 _SUBJECT_NOT_FOUND, _SCHEMA_NOT_FOUND = 40401, 40403
 _REFUSALS = {409: "it is incompatible with the subject's earlier versions", 422: "the registry does not accept it"}
+_HINTS = dict.fromkeys((401, 403), " Check the credentials in registry_config.")
+_HINTS[404] = " Check the path in --registry: it must lead to Confluent's API, as Apicurio's /apis/ccompat/v6 does."
 
 
 class RegistryUnavailable(StreamBanditError):
@@ -88,7 +90,7 @@ class Registry:
             status = error.http_status_code
             if refusal := refusals.get(error.error_code) or refusals.get(status):
                 raise InvalidInput(refusal) from None
-            hint = " Check the credentials in registry_config." if status in (401, 403) else ""
+            hint = _HINTS.get(status, "")
             raise RegistryUnavailable(f"The schema registry answered with HTTP {status}.{hint}") from None
         except Exception as error:  # The client passes on whatever its HTTP, OAuth and JSON libraries raise.
             raise RegistryUnavailable(

@@ -173,6 +173,18 @@ def test_revenue_is_counted_at_each_decisions_own_bid(topics, tmp_path):
     assert exported["revenue"]["snips"] == result["policies"][0]["revenue"]["snips"]
 
 
+def test_renders_that_are_not_read_keep_the_verdict_back(brokers, prefix):
+    topics = Topics(brokers, prefix, renders=True)
+    topics.ads("a", "b")
+    for number in range(200):
+        topics.decide(number, ad_id="ab"[number % 2])
+    topics.publisher.send("renders", encode("render", {"request_id": "r0", "time": START + 1}))
+
+    assert "Pass --renders" in topics.backtest()["policies"][0]["warnings"][0]
+    assert topics.backtest("--no-renders")["policies"][0]["warnings"] == []
+    assert topics.backtest("--renders")["rows"] == 1
+
+
 def test_open_windows_are_not_misses_and_a_period_keeps_its_later_clicks(topics):
     for number in range(4):
         topics.decide(number)

@@ -14,9 +14,16 @@ from stream_bandit.engine.report import lift
 from stream_bandit.service.monitoring import metrics
 from stream_bandit.service.monitoring.alarms import ADVICE
 from stream_bandit.service.monitoring.endpoints import Endpoints
+from stream_bandit.service.monitoring.vitals import Vitals
 from tests.operations.site import Site, events
 
 ROOT = Path(__file__).parents[2]
+
+METRIC_NAMES = {
+    name
+    for metric in metrics.metrics_of(Vitals(0), ())
+    for name in [sample.name for sample in metric.samples] or [metric.name]
+}
 
 
 def get(endpoints, path):
@@ -56,7 +63,7 @@ def test_metrics_count_what_happened():
     assert values["stream_bandit_decisions_total", "no_eligible_ad"] == 1
     assert values["stream_bandit_clicks_total", "credited"] == len(site.clicks)
     assert values["stream_bandit_decision_latency_seconds_bucket", "+Inf"] == len(site.requests)
-    assert {name for name, *_ in values if name.startswith("stream_bandit")} == metrics.NAMES
+    assert {name for name, *_ in values if name.startswith("stream_bandit")} == METRIC_NAMES
 
 
 def test_probes_follow_the_loop():
@@ -114,7 +121,7 @@ def test_lift_interval_covers_the_truth_19_times_in_20():
 def test_every_event_alarm_and_metric_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "stream_bandit/service").rglob("*.py"))
     logged = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
-    metric_names = {re.sub("^stream_bandit_|_(bucket|sum|count)$", "", name) for name in metrics.NAMES}
+    metric_names = {re.sub("^stream_bandit_|_(bucket|sum|count)$", "", name) for name in METRIC_NAMES}
     page = (ROOT / "docs/operations.md").read_text()
     assert "summary" in logged
     assert [name for name in (*logged, *ADVICE, *metric_names) if f"`{name}`" not in page] == []

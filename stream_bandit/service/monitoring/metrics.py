@@ -49,8 +49,3 @@ def _by(
     for key, value in values.items():
         family.add_metric([str(key)], value)
     return family
-
-
-NAMES = frozenset(
-    name for metric in metrics_of(Vitals(0), ()) for name in [sample.name for sample in metric.samples] or [metric.name]
-)
