@@ -131,13 +131,20 @@ class Bandit:
 
     def prepare(self, requests: int) -> Chooser:
         """The chooser for the next so many requests, fitted again if enough has changed."""
-        self.current_chooser()
-        if not self.chooser.model or self.schedule.is_due(requests, self.join.clicks_through):
-            self.settle()
-            horizon = self.schedule.begin(requests, self.chooser.evidence.ads, self.join.clicks_through)
-            self.chooser.fit(self.memory, horizon, self.rng, self.join.delays.exposure_scale(self.chooser.evidence))
+        if self.needs_fit(requests):
+            self.fit(requests)
         self.schedule.count_requests(requests)
         return self.chooser
+
+    def needs_fit(self, requests: int) -> bool:
+        return not self.current_chooser().model or self.schedule.is_due(requests, self.join.clicks_through)
+
+    def fit(self, requests: int) -> None:
+        """For at least the next so many requests."""
+        chooser = self.current_chooser()
+        self.settle()
+        horizon = self.schedule.begin(requests, chooser.evidence.ads, self.join.clicks_through)
+        chooser.fit(self.memory, horizon, self.rng, self.join.delays.exposure_scale(chooser.evidence))
 
     def settle(self) -> None:
         self.join.settle()

@@ -36,9 +36,10 @@ from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import News
 
-_REASONS = pa.array(REASON_NAMES, pa.string())
 _ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
 _LEASE_WAIT_S = 0.002
+_EVENTS_EVERY_MS = 25  # between small batches of requests: a read of one click costs about as much as of hundreds
+_BUSY_MS = 1000  # For this long after a request, more are expected.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Tenure:
         self.evidence_seen = 0
         self.saved_counts: Counter[str] = Counter()
         self.doubt: str | None = None  # why this state must not be checkpointed
+        self._last_batch = 0
+        self._answered_at = self._next_events_at = BEFORE_TIME
 
         size = settings.batch_size
         self.catalog = CatalogFeed(broker.reader("catalog"), bandit.catalog, codec, self.outbox, size)
@@ -88,6 +91,25 @@ class Tenure:
     def step(self, wait_s: float) -> None:
         """Answer one batch of requests, waiting up to so long for it."""
         now, size = self.around.clock.elapsed_ms(), self.around.settings.batch_size
+        if not 0 < self._last_batch < size or now >= self._next_events_at:
+            drained = self._read_events(now, size)
+            self._next_events_at, wait_s = (now + _EVENTS_EVERY_MS, wait_s) if drained else (now, 0)
+        self._last_batch = 0
+        if self.outbox.followers:
+            wait_s = min(wait_s, _ACKNOWLEDGEMENT_S)
+        if self.leasing.holds_requests():
+            self.around.broker.poll(_LEASE_WAIT_S)
+            return
+        with suppress(AwaitingLease):
+            # A fit takes longer than a small batch does, so it is made while no request is waiting.
+            if now - self._answered_at < _BUSY_MS and self.bandit.needs_fit(1):
+                if not self.requests.pump():
+                    self.bandit.fit(1)
+            else:
+                self.requests.pump(wait_s)
+
+    def _read_events(self, now: int, size: int) -> bool:
+        """Take in a batch of each topic but the requests, and say whether that was all there was."""
         self.catalog.pump()
         drained = True
         for feed in self.events:
@@ -96,13 +118,7 @@ class Tenure:
             paused = crowded and not self.watermark.requests_are_current(now)
             drained &= not paused and feed.pump() < size
         self.watermark.advance(now, drained)
-        if self.outbox.followers:
-            wait_s = min(wait_s, _ACKNOWLEDGEMENT_S)
-        if self.leasing.holds_requests():
-            self.around.broker.poll(_LEASE_WAIT_S)
-            return
-        with suppress(AwaitingLease):
-            self.requests.pump(wait_s if drained else 0)
+        return drained
 
     def follow(self, extents: dict[Role, Extent], asked_at: int) -> str | None:
         """Take in a survey of the topics. If one has lost this worker's place, say which."""
@@ -169,9 +185,9 @@ class Tenure:
             epochs[list(self.epochs)] = list(self.epochs.values())
             decisions = wire.decision_records(
                 records,
-                ad_id=pa.array(bandit.catalog.ids[choices.ad], pa.string()),
+                ad_id=bandit.catalog.ids[choices.ad],
                 propensity=choices.propensity,
-                reason=_REASONS.take(choices.reason),
+                reason=REASON_NAMES[choices.reason],
                 policy=around.settings.policy,
                 model_version=bandit.schedule.version,
                 decided_at=now,
@@ -180,7 +196,7 @@ class Tenure:
                 catalog_offset=self.catalog.applied,
                 **wire.rule_columns(choices, bandit.catalog.terms),
             )
-            keys = records["request_id"].cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
+            keys = records["request_id"].view(pa.binary()).to_pylist()
             self.outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
             self.replies.follow(decisions, len(self.extents["replies"].ends) if "replies" in self.extents else 0)
             around.monitor.answered(choices, around.clock.now_ms() - produced_at[produced_at >= 0])
@@ -189,6 +205,7 @@ class Tenure:
                 self.watermark.served(latest, around.clock.elapsed_ms())
         bandit.counts["tombstones"] += len(messages) - len(decoded.rows) - len(decoded.rejected)
         self.outbox.set_aside("requests", messages, decoded.rejected)
+        self._last_batch, self._answered_at = len(messages), around.clock.elapsed_ms()
 
     def _check_keys(self, messages: Messages, rows: Array, requests: Requests, records: pa.RecordBatch) -> None:
         rules, now = self.bandit.current_chooser().rules, self.around.clock.elapsed_ms()

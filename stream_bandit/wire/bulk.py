@@ -24,6 +24,8 @@ _MARKER_BITS = int.from_bytes(_MARKER, "little")
 # The bytes 0 and 2 are valid as nearly any Avro value. A cut-off body thus tends to run on into the marker and
 # this padding, and shows as one wrong marker where it would have failed the whole call.
 _TAIL = _MARKER + bytes(56)
+_BINARY = pa.binary()
+_NOTHING = pa.scalar(b"", _BINARY)
 
 
 def can_read(plain: dict[str, Any]) -> bool:
@@ -43,7 +45,7 @@ def write(records: pa.RecordBatch, schema_text: str, header: bytes) -> list[byte
     if not len(records):
         return []
     [bodies] = pyruhvro.serialize_record_batch(records, schema_text, 1)
-    messages: list[bytes] = pc.binary_join_element_wise(header, bodies, b"").to_numpy(zero_copy_only=False).tolist()
+    messages: list[bytes] = pc.binary_join_element_wise(pa.scalar(header, _BINARY), bodies, _NOTHING).to_pylist()
     return messages
 
 
@@ -58,10 +60,10 @@ class BulkReader:
         parts = self._read_span([value[skip:] + _TAIL for value in values], 0, bad)
         records = parts[0] if len(parts) == 1 else pa.concat_batches(parts or [self._decode([])])
         whole: Array = records.column(-1).to_numpy().view(np.uint64) == _MARKER_BITS
-        if not whole.all():
+        if np.count_nonzero(whole) < len(whole):
             bad += np.delete(np.arange(len(values)), bad)[~whole].tolist()
             records = records.filter(whole)
-        return records, {at: self._diagnose(values[at][skip:]) for at in bad}
+        return records.remove_column(records.num_columns - 1), {at: self._diagnose(values[at][skip:]) for at in bad}
 
     def _decode(self, bodies: list[bytes]) -> pa.RecordBatch:
         records = pyruhvro.deserialize_array(bodies, self._marked_schema)

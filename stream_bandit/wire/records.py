@@ -1,6 +1,8 @@
 """Between decoded records and what the engine takes and gives."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -31,17 +33,22 @@ def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.Reco
 
     A field that has a default may be left out.
     """
-    schema = own_schema("decision").arrow
-    arrays = request_records.columns
-    for field in list(schema)[len(arrays) :]:
-        value = columns[field.name] if field.name in columns else own_schema("decision").fields[field.name]["default"]
+    own, arrays, rows = own_schema("decision"), request_records.columns, len(request_records)
+    for name, kind in islice(own.arrow_types.items(), len(arrays), None):
+        value = columns[name] if name in columns else own.fields[name]["default"]
         if isinstance(value, pa.Array):
-            arrays.append(value if value.type == field.type else value.cast(field.type))
-        elif isinstance(value, np.ndarray | list):
-            arrays.append(pa.array(value, field.type))
+            arrays.append(value if value.type == kind else value.cast(kind))
+        elif isinstance(value, (np.ndarray, list)):
+            arrays.append(pa.array(value, kind))
         else:
-            arrays.append(pa.repeat(pa.scalar(value, field.type), len(request_records)))
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+            arrays.append(pa.repeat(_scalar(name, value), rows))
+    return pa.RecordBatch.from_arrays(arrays, schema=own.arrow)
+
+
+@lru_cache(maxsize=64)
+def _scalar(name: str, value: Any) -> pa.Scalar:
+    """Most of a decision's fields are the same from one batch to the next."""
+    return pa.scalar(value, own_schema("decision").arrow_types[name])
 
 
 def to_dicts(records: pa.RecordBatch) -> list[dict[str, Any]]:
@@ -56,7 +63,7 @@ def to_dicts(records: pa.RecordBatch) -> list[dict[str, Any]]:
 
 def time_faults(records: pa.RecordBatch, now_ms: int) -> Iterator[tuple[Array, str]]:
     """Masks of the rows whose times cannot be right, each with its cause."""
-    names = records.schema.names
+    names = records.column_names
     if "time" in names:
         times = records.column("time").to_numpy().view(np.int64)
         yield times < _EARLIEST_MS, "time is before 1973: it must be in milliseconds, not seconds"

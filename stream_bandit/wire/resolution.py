@@ -42,7 +42,8 @@ class Resolver:
         self._ticks = {f["name"]: ticks for f in writer["fields"] if (ticks := _ticks_per_ms(f["type"])) > 1}
         self._is_current = plain == own.plain and not self._ticks
         self._in_bulk = bulk.can_read(plain) and all(_fits(theirs[name], ours[name]) for name in ours.keys() & theirs)
-        self._bulk = bulk.BulkReader(plain if self._in_bulk else own.plain)
+        self._converts = self._in_bulk and not self._is_current
+        self._bulk = bulk.BulkReader(plain if self._converts else own.schema)
         self._defaults = {
             name: pa.scalar(field["default"], own.arrow.field(name).type)
             for name, field in own.fields.items()
@@ -53,14 +54,14 @@ class Resolver:
         """The records after `skip` bytes of header, and the cause for each position that gave none."""
         if self._in_bulk:
             records, causes = self._bulk.read(values, skip)
-            return self._conform(self._drop_incomplete(records, causes), self._ticks), causes
+            return self._conform(self._drop_incomplete(records, causes)) if self._converts else records, causes
         bodies, causes = [], {}
         for at, value in enumerate(values):
             try:
                 bodies.append(single.write(self._own, self._project(value[skip:])))
             except InvalidInput as error:
                 causes[at] = str(error)
-        return self._conform(self._bulk.read(bodies, 0)[0], {}), causes
+        return self._bulk.read(bodies, 0)[0], causes
 
     def read_one(self, body: bytes) -> dict[str, Any]:
         if self._is_current:
@@ -86,15 +87,15 @@ class Resolver:
                 records = records.filter(~absent)
         return records
 
-    def _conform(self, records: pa.RecordBatch, ticks: dict[str, int]) -> pa.RecordBatch:
+    def _conform(self, records: pa.RecordBatch) -> pa.RecordBatch:
         written = dict(zip(records.schema.names, records.columns, strict=True))
         columns = []
         for field in self._own.arrow:
             column = written.get(field.name)
             if column is None:
                 column = pa.repeat(self._defaults[field.name], len(records))
-            elif not self._is_current:
-                column = _converted(column, field.type, ticks.get(field.name, 1))
+            else:
+                column = _converted(column, field.type, self._ticks.get(field.name, 1))
                 if column.null_count and not field.nullable:
                     column = column.fill_null(self._defaults[field.name])
             columns.append(column if column.type == field.type else column.view(field.type))

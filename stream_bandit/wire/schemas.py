@@ -35,6 +35,7 @@ class OwnSchema:
         self.parsed = fastavro.parse_schema(self.schema)
         self.fields: dict[str, Schema] = {field["name"]: field for field in self.schema["fields"]}
         self.arrow: pa.Schema = bulk.arrow_schema(self.schema)
+        self.arrow_types: dict[str, pa.DataType] = {field.name: field.type for field in self.arrow}
         self.plain = plain_schema(self.schema)
 
 
