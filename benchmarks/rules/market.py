@@ -69,6 +69,10 @@ class Market:
             for n, t, p, u, g, d in columns
         ]
 
+    def render_delay(self):
+        """None for an ad that is never displayed, as one in five is not. The median is two seconds."""
+        return min(int(self.rng.lognormal(np.log(2000), 1)), 60_000) if self.rng.random() < 0.8 else None
+
     def click_delay(self, ad_id, request):
         """None for no click. The median is a minute, and about one click in a hundred misses the window."""
         if self.rng.random() < self.rates[ad_id] * PLACEMENTS[request["placement"]]:

@@ -1,5 +1,6 @@
 """The ad rules, one request at a time, in plain Python. It shares no code with the engine."""
 
+import math
 from collections import Counter, defaultdict
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -10,16 +11,17 @@ class Referee:
         self.ads = {ad["ad_id"]: ad for ad in ads}
         self.zone = ZoneInfo(timezone)
         self.impressions, self.nanos, self.seen = Counter(), Counter(), defaultdict(list)
-        self.members = defaultdict(list)
+        self.limits = {}
         for ad in ads:
-            self.members[self.account(ad)].append(ad)
+            for name in {"max_impressions", "total_budget_micros", "daily_budget_micros"} & ad.keys():
+                self.limits[self.account(ad), name] = min(ad[name], self.limit(ad, name))
 
     @staticmethod
     def account(ad):
         return ("campaign", ad["campaign_id"]) if "campaign_id" in ad else ("ad", ad["ad_id"])
 
     def limit(self, ad, name):
-        return min((other[name] for other in self.members[self.account(ad)] if name in other), default=float("inf"))
+        return self.limits.get((self.account(ad), name), math.inf)
 
     def day(self, request):
         return datetime.fromtimestamp(request["time"] // 1000, self.zone).date()
@@ -55,12 +57,12 @@ class Referee:
         allowed = [ad_id for ad_id in self.ads if not self.objection(ad_id, request)]
         return [ad_id for ad_id in allowed if self.ads[ad_id].get("bid_micros")] or allowed
 
-    def serve(self, ad_id, request):
+    def serve(self, ad_id, request, rendered=True):
         objection = self.objection(ad_id, request)
         assert not objection, f"{ad_id} broke its {objection} on {request}"
         ad = self.ads[ad_id]
-        self.impressions[self.account(ad)] += 1
-        if ad.get("pricing") == "cpm":
+        self.impressions[self.account(ad)] += rendered
+        if rendered and ad.get("pricing") == "cpm":
             self.nanos[self.account(ad)] += ad["bid_micros"]
             self.nanos[self.account(ad), self.day(request)] += ad["bid_micros"]
         if "frequency_cap" in ad and request.get("user_id"):

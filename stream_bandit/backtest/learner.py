@@ -11,7 +11,6 @@ from stream_bandit.engine.bandit import Bandit, Options
 from stream_bandit.engine.batches import Choices, Clicks, Reason
 from stream_bandit.engine.chooser import Chooser
 from stream_bandit.engine.eligibility import Eligibility
-from stream_bandit.wire import held_back_of
 
 
 class Learner:
@@ -33,8 +32,8 @@ class Learner:
         chooser = self.bandit.prepare(len(step))
         # Limits and caps are not enforced again: a candidate sees only a sample of the traffic that filled them.
         held = None
-        if (rules := chooser.rules) and rules.held_back_bytes and "held_back" in step.records.schema.names:
-            held = rules.unpack_held_back(held_back_of(step.records["held_back"], rules.held_back_bytes))
+        if (rules := chooser.rules) and len(rules.held_back.holdable) and "held_back" in step.records.schema.names:
+            held = rules.held_back.read(step.records["held_back"])
         return chooser, chooser.eligibility(step.requests, held=held)
 
     def wait_until(self, now: int) -> None:

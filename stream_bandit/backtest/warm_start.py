@@ -8,7 +8,7 @@ from stream_bandit.backtest.spool import BLOCK_ROWS
 from stream_bandit.backtest.steps import NEVER, steps_of
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine.bandit import Options
-from stream_bandit.evidence.ledger import RECORDS
+from stream_bandit.evidence.ledger import is_record
 
 
 def evidence_from(log: Log, options: Options, progress: Progress = no_progress) -> Arrays:
@@ -32,4 +32,4 @@ def evidence_from(log: Log, options: Options, progress: Progress = no_progress) 
         progress("Learning", done, log.rows)
     learner.wait_until(last + bandit.join.window.ms)
     bandit.settle()
-    return {name: sums for name, sums in bandit.ledger.contents().items() if name.rpartition("/")[0] not in RECORDS}
+    return {name: sums for name, sums in bandit.ledger.contents().items() if not is_record(name)}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stream_bandit.engine.ad import Ad, parse_ad
-from stream_bandit.engine.rules.budgets import METERS
+from stream_bandit.engine.rules.stated import METERS
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import read_records
 

@@ -44,6 +44,11 @@ class KeyIndex:
     def keys(self) -> Array:
         return self._keys[: self._size]
 
+    @property
+    def table(self) -> tuple[Array, Array]:
+        """What a kernel needs for `bucket_of`."""
+        return self._buckets, self._keys
+
     def find(self, keys: Array) -> Array:
         """Each key's number, or -1."""
         return _look_up(self._buckets, self._keys, self._size, keys, False)[0]

@@ -61,8 +61,8 @@ class Bandit:
         days = Days(options.timezone)
         accounts = Accounts(self.catalog, self.ledger, days)
         self.join = Join(window_ms, self.catalog, self.counts, self.ledger.books, self._learn, accounts)
-        self.gate = Gate(self.catalog, self.ledger, self.join, days, self.counts)
         self.unserved = Unserved()
+        self.gate = Gate(self.catalog, self.ledger, self.join, self.clock, days, self.counts)
         self.schedule = FitSchedule(window_ms)
         self.chooser = Chooser(self.policy, options.floor, self.catalog, self.ledger)
         self.follows_requests = True  # until the caller says how far clicks have been read
@@ -86,8 +86,9 @@ class Bandit:
             requests = requests.take(shown)
             self.tick(requests.time)
             self.open(requests, self.encoder.encode(requests), choices.take(shown))
+            self.gate.treasury.recall()
             if self.catalog.ruled:
-                self.gate.note_sightings(requests, np.arange(len(shown)), choices.ad[shown])
+                self.gate.note_sightings(requests, slice(None), choices.ad[shown])
 
     def observe(self, clicks: Clicks, stamp: int | None = None) -> None:
         """With a `stamp`, the caller decides by `join.held.release` when unmatched clicks stop waiting."""
@@ -150,6 +151,7 @@ class Bandit:
         self.join.settle()
         self.unserved.expire(self.join.horizon + self.join.window.ms)
         self.ledger.prune()
+        self.gate.forget_past()
 
     def open(self, requests: Requests, features: Ragged, choices: Choices) -> None:
         """Count these ads as shown, and wait for their clicks."""
@@ -195,16 +197,16 @@ class Bandit:
         return choices, repeated | (earlier >= 0)
 
     def _decide_new(self, requests: Requests) -> Choices:
-        if self.catalog.ruled and len(days := self.gate.days.split(requests.time)) > 1:
+        if self.catalog.ruled and len(hours := self.gate.days.split(requests.time)) > 1:
             choices = self._no_choices(len(requests), Reason.no_eligible_ad)
-            for _, rows in days:
+            for _, rows in hours:
                 choices.put(rows, self._decide_new(requests.take(rows)))
             return choices
         chooser = self.prepare(len(requests))
         features = self.encoder.encode(requests)
+        self._count_traffic(requests.time)
         if chooser.rules:
-            self._count_traffic(requests.time)
-            choices = self.gate.choose(chooser, chooser.rules, requests, features, self.clock.now, self.rng)
+            choices = self.gate.choose(chooser, chooser.rules, requests, features, hours[0][0], self.rng)
         else:
             choices = chooser.choose(chooser.eligibility(requests), features, self.rng)
         [shown] = (choices.ad != NO_AD).nonzero()
@@ -215,12 +217,11 @@ class Bandit:
         return choices
 
     def _no_choices(self, rows: int, reason: Reason) -> Choices:
-        rules = self.current_chooser().rules
-        return Choices.none(rows, reason, rules.held_back_bytes if rules else None)
+        return Choices.none(rows, reason, with_rules=bool(self.catalog.ruled))
 
     def _count_traffic(self, times: Array) -> None:
-        if self.catalog.ruled and len(times):
-            self.gate.pacing.count_traffic(times)
+        if len(times):
+            self.gate.treasury.traffic.count(times)
 
     def _count(self, requests: Requests, choices: Choices, repeats: Array | None) -> None:
         """A request counts once, by its first answer, whatever its retries get."""

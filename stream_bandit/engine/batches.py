@@ -32,14 +32,14 @@ class Choices(NamedTuple):
     reason: Array
     # Both may be left empty where no ad has rules.
     terms: Array = np.empty(0, np.uint32)  # numbered by the catalog's Terms
-    held_back: Array = np.empty((0, 0), np.uint8)  # a row of bits for each request: see Rulebook
+    held_back: Array = np.empty(0, object)  # a text for each request: see HeldBack
 
     @classmethod
-    def none(cls, rows: int, reason: Reason, held_back_bytes: int | None = None) -> "Choices":
+    def none(cls, rows: int, reason: Reason, with_rules: bool = False) -> "Choices":
         none = cls(np.full(rows, NO_AD, np.int32), np.zeros(rows), np.full(rows, reason.value, np.int8))
-        if held_back_bytes is None:
+        if not with_rules:
             return none
-        return none._replace(terms=np.zeros(rows, np.uint32), held_back=np.zeros((rows, held_back_bytes), np.uint8))
+        return none._replace(terms=np.zeros(rows, np.uint32), held_back=np.full(rows, "", object))
 
     def take(self, rows: Array) -> "Choices":
         return Choices(*(column[rows] if len(column) else column for column in self))

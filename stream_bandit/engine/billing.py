@@ -41,13 +41,14 @@ class Billing:
 
     def decided(self, rows: Array) -> None:
         if len(ruled := self._with_account(rows)):
-            self._accounts.reserve(*self._terms(ruled), np.ones(len(ruled)))
-            self._accounts.stake(*self._terms(ruled))
+            self._accounts.decided(*self._terms(ruled))
+            self._await(ruled, 1)
 
     def shown(self, rows: Array) -> None:
         self._book(IMPRESSIONS, rows)
         if len(ruled := self._with_account(rows)):
             self._accounts.bill_impressions(*self._terms(ruled))
+            self._await(ruled, -1)
 
     def clicked(self, rows: Array) -> None:
         self._book(CLICKS, rows)
@@ -60,7 +61,11 @@ class Billing:
 
     def lapsed(self, rows: Array, signs: Array) -> None:
         """They have stopped waiting for a render (1), or wait again because time was taken back (-1)."""
-        self._accounts.reserve(*self._terms(rows), -signs)
+        self._accounts.lapsed(*self._terms(rows), signs)
+
+    def _await(self, rows: Array, sign: int) -> None:
+        if self._renders.in_use:
+            self._accounts.awaited(*self._terms(rows[self._impressions["marks"][rows] & AWAITS_RENDER > 0]), sign)
 
     def _book(self, column: int, rows: Array) -> None:
         impressions = self._impressions

@@ -11,6 +11,7 @@ from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.ad import Ad
 from stream_bandit.engine.features import feature_of
+from stream_bandit.engine.rules.stated import StatedRules
 from stream_bandit.engine.rules.terms import Terms
 from stream_bandit.errors import InvalidInput
 
@@ -19,7 +20,8 @@ class Catalog:
     def __init__(self) -> None:
         self.index = KeyIndex()
         self.ads: dict[str, Ad] = {}
-        self.ruled: dict[str, Ad] = {}  # the ads that have rules
+        self.ruled: set[str] = set()  # the ads that have rules
+        self.stated = StatedRules()
         self.terms = Terms()
         self.version = 0
         # By slot. Each has a spare last row, so that slot -1 reads as no ad.
@@ -37,6 +39,7 @@ class Catalog:
             self.ids = np.concatenate([self.ids, np.full(capacity - len(self.ids), None, object)])
             self.active, self.features = resized(self.active, capacity), resized(self.features, capacity)
             self.terms_of, self.caps = resized(self.terms_of, capacity), resized(self.caps, capacity)
+            self.stated.resize(capacity)
         return slots
 
     def slots_of(self, ids: Sequence[str]) -> Array:
@@ -60,19 +63,22 @@ class Catalog:
 
     def remove(self, ids: Sequence[str]) -> None:
         if present := [ad_id for ad_id in ids if self.ads.pop(ad_id, None)]:
-            self.active[self.index.find(keys_of(present))] = False
-            for ad_id in present:
-                self.ruled.pop(ad_id, None)
+            slots = self.index.find(keys_of(present))
+            self.active[slots] = False
+            self.stated.clear(slots)
+            self.ruled.difference_update(present)
             self.version += 1
 
     def _set_rules(self, slots: Array, ads: list[Ad]) -> None:
         self.terms_of[slots], self.caps[slots] = 0, 0
-        for slot, ad in zip(slots.tolist(), ads, strict=True):
-            self.ruled.pop(ad.ad_id, None)
-            if ad.has_rules:
-                self.ruled[ad.ad_id] = ad
-                self.terms_of[slot] = self.terms.number(ad.campaign_id, ad.pricing, ad.bid_micros)
-                self.caps[slot] = ad.frequency_cap or 0, ad.frequency_window_s or 0
+        self.stated.clear(slots)
+        self.ruled.difference_update(ad.ad_id for ad in ads)
+        if rows := [row for row, ad in enumerate(ads) if ad.has_rules]:
+            slots, ads = slots[rows], [ads[row] for row in rows]
+            self.ruled.update(ad.ad_id for ad in ads)
+            self.terms_of[slots] = self.terms.numbers_of([(ad.campaign_id, ad.pricing, ad.bid_micros) for ad in ads])
+            self.caps[slots] = [(ad.frequency_cap or 0, ad.frequency_window_s or 0) for ad in ads]
+            self.stated.set(slots, ads, self.ids)
 
     def _set_features(self, slots: Array, features: list[dict[str, str]]) -> None:
         names = keys_of([name for pairs in features for name in pairs])

@@ -17,7 +17,8 @@ from stream_bandit.errors import DamagedState
 def ordered_state(bandit: Bandit) -> tuple[Arrays, dict[str, Any]]:
     """The state that depends on the order of events, and so cannot be added up across workers."""
     arrays = nest(join=bandit.join.progress(), encoder=bandit.encoder.state, memory=bandit.memory)
-    arrays |= nest(plans={"keys": bandit.gate.pacing.plans.keys, "sums": bandit.gate.pacing.plans.sums})
+    restarts = bandit.gate.treasury.pacing.restarts
+    arrays |= nest(restarts={"keys": restarts.keys, "sums": restarts.sums})
     notes = {
         "policy": bandit.options.policy,
         "clock": [bandit.clock.now, bandit.clock.recent],
@@ -29,8 +30,8 @@ def ordered_state(bandit: Bandit) -> tuple[Arrays, dict[str, Any]]:
 def load_ordered_state(bandit: Bandit, arrays: Arrays, notes: dict[str, Any]) -> None:
     bandit.join.resume(section(arrays, "join"))
     bandit.encoder.state = section(arrays, "encoder")
-    if plans := section(arrays, "plans"):
-        bandit.gate.pacing.plans.merge(plans["keys"], plans["sums"], shared=False)
+    if restarts := section(arrays, "restarts"):
+        bandit.gate.treasury.pacing.restarts.merge(restarts["keys"], restarts["sums"], shared=False)
     if notes["policy"] == bandit.options.policy:
         bandit.memory = section(arrays, "memory")
     bandit.clock.now, bandit.clock.recent = notes["clock"]
@@ -39,6 +40,8 @@ def load_ordered_state(bandit: Bandit, arrays: Arrays, notes: dict[str, Any]) ->
 
 def to_bytes(bandit: Bandit) -> bytes:
     catalog = bandit.catalog
+    is_current = bandit.chooser.catalog_version == catalog.version
+    rules = bandit.chooser.rules if is_current else None
     ordered, ordered_notes = ordered_state(bandit)
     arrays = nest(
         ordered=ordered,
@@ -50,6 +53,7 @@ def to_bytes(bandit: Bandit) -> bytes:
         held_renders=bandit.join.held_renders.contents(),
         sightings=bandit.gate.sightings.contents(),
         unserved=bandit.unserved.contents(),
+        allowance=bandit.gate.treasury.state(rules.budgets) if rules else {},
     )
     notes = {
         "options": bandit.options.model_dump(),
@@ -57,7 +61,7 @@ def to_bytes(bandit: Bandit) -> bytes:
         "ad_ids": catalog.ids[: len(catalog.index)].tolist(),
         "ads": [ad.record() for ad in catalog.ads.values()],
         "campaign_ids": list(catalog.terms.campaign_ids.items()),
-        "model_is_current": bandit.chooser.catalog_version == catalog.version,
+        "model_is_current": is_current,
         "counts": dict(sorted(bandit.counts.items())),
         "follows_requests": bandit.follows_requests,
         "untaught": bandit.join.teacher.untaught,
@@ -86,6 +90,8 @@ def from_bytes(data: bytes) -> Bandit:
     bandit.join.held.hold(section(arrays, "held"))
     bandit.chooser = Chooser(bandit.policy, bandit.options.floor, bandit.catalog, bandit.ledger)
     bandit.chooser.model = section(arrays, "model")
+    if bandit.chooser.rules and (allowance := section(arrays, "allowance")):
+        bandit.gate.treasury.load(bandit.chooser.rules.budgets, allowance)
     if not notes["model_is_current"]:
         bandit.catalog.version += 1
     bandit.counts.update(notes["counts"])

@@ -1,5 +1,7 @@
 """Tables of sums. Workers learn as one by adding each other's changes, in any order."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from stream_bandit import limits
@@ -11,8 +13,10 @@ TRIES, CLICKS, EXPOSURE = range(3)  # the columns of the `ads` and `context` tal
 IMPRESSIONS, SPEND = 0, 2  # with CLICKS, the columns of the `books` tally
 AD_HALF = np.uint64(0xFFFFFFFF00000000)
 
-RECORDS = frozenset({"books", "limits", "traffic"})  # What happened, not what was learned: never rolled back.
-_NEVER_PRUNED = RECORDS | {"ads"}
+
+def is_record(name: str) -> bool:
+    """Whether that tally, or path within one, holds what happened. Unlike what was learned, it is never rolled back."""
+    return name.partition("/")[0].partition("@")[0] in ("books", "limits", "traffic")
 
 
 def cell_keys(ad_keys: Array, features: Array) -> Array:
@@ -68,6 +72,12 @@ class Tally:
         if shared:
             self._shared[rows] += sums
 
+    def unshared(self, keys: Array) -> Array:
+        """The part of each key's sums that `take_changes` has yet to hand over."""
+        rows = self.index.find(keys)
+        change: Array = self._sums[rows] - self._shared[rows]
+        return change
+
     def take_changes(self) -> Arrays:
         change = self.sums - self._shared[: len(self.index)]
         rows = np.flatnonzero(change.any(axis=1))
@@ -93,16 +103,23 @@ class Ledger:
         self.context = self.tally("context", 3)
         self.books = self.tally("books", 3)
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._tallies.keys()
+
     def tally(self, name: str, width: int) -> Tally:
         """The tally of that name, new if need be. A name has one width for ever, so put any size in it."""
         if name not in self._tallies:
             self._tallies[name] = Tally(width)
         return self._tallies[name]
 
+    def drop(self, name: str) -> None:
+        del self._tallies[name]
+
     def prune(self) -> None:
         for name, tally in self._tallies.items():
             most = 3 * limits.MAX_TALLY_CELLS // max(3, tally.sums.shape[1] // 4)
-            if len(tally.index) > most and name not in _NEVER_PRUNED:
+            if len(tally.index) > most and name != "ads" and not is_record(name):
                 tally.prune(most // 2)
 
     def contents(self) -> Arrays:

@@ -1,7 +1,6 @@
 """Takes a checkpoint of a tenure: quickly on the serving thread, with the heavy part left for another."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -66,7 +65,7 @@ def capture(tenure: Tenure) -> Capture:
     notes["windows"] = [(window.ms, bandit.join.impressions.newest), (window.former_ms, window.former_until)]
     state = pack(arrays, {**notes, "horizon": horizon, "options": bandit.options.model_dump()})
     ad_keys = bandit.catalog.index.keys.copy()
-    terms = deepcopy(bandit.catalog.terms)
+    terms = bandit.catalog.terms  # It is only ever added to, so another thread may read it.
     touched = np.union1d(evidence["ads/keys"], evidence["books/keys"])
     ad_ids = bandit.catalog.ids[bandit.catalog.index.find(touched)]
 

@@ -28,7 +28,7 @@ class Checkpointer:
         if self._job is not None and self._job.done():
             self._finish()
         now = self._clock.elapsed_ms()
-        urgent = self._pending is None and self._tenure.leasing.is_urgent()
+        urgent = self._tenure.leasing.is_urgent() and self._pending is None
         if self._job is None and (now >= self._due_at or urgent) and not self._tenure.doubt:
             if self._pending is None:
                 self._pending = capture(self._tenure)

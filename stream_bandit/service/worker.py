@@ -164,7 +164,8 @@ class Worker:
 
     def _keep_up_with_the_store(self) -> None:
         tenure = self.tenure
-        if tenure is not None and tenure.outbox.fault:
+        if tenure is not None and tenure.outbox.fault and not tenure.doubt:
+            tenure.leasing.void()  # What another has written may have used the limits.
             self._doubt(tenure.outbox.fault)
         if self._checkpointer is not None:
             self._checkpointer.step()

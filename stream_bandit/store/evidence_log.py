@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 from stream_bandit.columns.bundle import pack, unpack
 from stream_bandit.columns.kernel import Arrays
+from stream_bandit.engine.rules.periods import forget_past
 from stream_bandit.evidence import Ledger
 from stream_bandit.store.database import StoreUnavailable, upsert
 from stream_bandit.store.records import News
@@ -66,8 +67,10 @@ class EvidenceLog:
         self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq == seq))
         self._insert(True, seq, ROLLBACK, time, contents)
 
-    def compact(self, seq: int, time: int) -> None:
-        self._insert(True, seq, "", time, total(self.through(seq)).contents())
+    def compact(self, seq: int, time: int, event_time: int) -> None:
+        ledger = total(self.through(seq))
+        forget_past(ledger, event_time)
+        self._insert(True, seq, "", time, ledger.contents())
         # One run of changes stays, so that workers a little behind need not read the base.
         self._connection.execute(evidence.delete().where(self._changes, evidence.c.seq <= seq - CHANGES_PER_BASE))
         bases = sa.select(*evidence.c["seq", "created_at", "token"]).where(self._bases, evidence.c.seq < seq)

@@ -12,7 +12,7 @@ from stream_bandit.columns.bundle import unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.evidence import Ledger, rollbacks
-from stream_bandit.evidence.ledger import RECORDS
+from stream_bandit.evidence.ledger import is_record
 from stream_bandit.store.evidence_log import ROLLBACK, EvidenceLog, total
 from stream_bandit.store.tables import evidence
 
@@ -82,5 +82,5 @@ def _learned(contents: Arrays, sign: int) -> Arrays:
     return {
         path: array * sign if path.endswith("/sums") else array
         for path, array in contents.items()
-        if path.rpartition("/")[0] not in RECORDS
+        if not is_record(path)
     }

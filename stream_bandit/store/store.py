@@ -75,7 +75,7 @@ class Store:
             log = EvidenceLog(connection, self._deployment)
             news = log.since(seen, checkpoint.token)
             if log.needs_base(news.seq):
-                log.compact(news.seq, checkpoint.time)
+                log.compact(news.seq, checkpoint.time, checkpoint.horizon)
             return replace(news, lease=lease)
 
     def news(self, seen: int | None) -> News:
@@ -157,10 +157,12 @@ class Store:
         """Grant the checkpoint its lease, once. A dead worker's lease goes with its row, when no shard needs that."""
         if checkpoint.lease_claim is None:
             return None
-        rows = sa.select(*checkpoints.c["token", "lease"]).where(self._ours(checkpoints))
-        leases = {row.token: unpack(row.lease)[0] for row in connection.execute(rows) if row.lease}
-        if checkpoint.token in leases:
-            return leases[checkpoint.token]
+        # From the shards, since an owner that has yet to checkpoint may be serving too.
+        stored = shards.outerjoin(checkpoints, self._ours(checkpoints) & (shards.c.checkpoint == checkpoints.c.token))
+        rows = sa.select(*checkpoints.c["token", "lease"]).select_from(stored).where(self._ours(shards)).distinct()
+        leases = {row.token: unpack(row.lease)[0] if row.lease else {} for row in connection.execute(rows)}
+        if granted := leases.pop(checkpoint.token, None):
+            return granted
         news = EvidenceLog(connection, self._deployment).since(seen, checkpoint.token)
         lease = checkpoint.lease_claim.grant(news.parts, news.complete, leases.values())
         own = checkpoints.update().where(self._ours(checkpoints), checkpoints.c.token == checkpoint.token)

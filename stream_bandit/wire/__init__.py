@@ -3,7 +3,7 @@
 from stream_bandit.wire.codec import Codec, Decoded, decode, encode
 from stream_bandit.wire.records import decision_records, requests_of, to_dicts
 from stream_bandit.wire.registry import RegistryUnavailable
-from stream_bandit.wire.rules import held_back_of, rule_columns, terms_of
+from stream_bandit.wire.rules import rule_columns, terms_of
 
 __all__ = [
     "Codec",
@@ -12,7 +12,6 @@ __all__ = [
     "decision_records",
     "decode",
     "encode",
-    "held_back_of",
     "requests_of",
     "rule_columns",
     "terms_of",

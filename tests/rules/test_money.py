@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from stream_bandit import Engine, limits
+from stream_bandit import Engine
 from tests.engine.helpers import EVERY_POLICY, ids
-from tests.rules.helpers import DAY, HOUR, MIDNIGHT, MINUTE, cpc, cpm, engine_of, figures, served
+from tests.rules.helpers import HOUR, MIDNIGHT, MINUTE, cpc, cpm, engine_of, figures, served
 
 
 @pytest.mark.parametrize("policy", [name for name in EVERY_POLICY if name not in ("random", "fixed:ad=A")])
@@ -75,45 +75,3 @@ def test_budget_reserves_for_clicks_that_have_not_arrived():
         engine.observe_clicks(due.pop(step, []), now)
 
     assert figures(engine, "spend_micros")["A"] == pytest.approx(10_000, rel=0.01)
-
-
-def test_daily_budget_follows_the_clock_at_first_and_then_the_traffic():
-    engine = engine_of(cpm("A", 1000, daily_budget_micros=4800))
-    by_quarter = np.zeros((2, 4))
-    for now in range(0, 2 * DAY, 2 * MINUTE):
-        day, quarter = divmod(now // (6 * HOUR), 4)
-        out = engine.decide(ids([20, 40, 80, 20][quarter], f"{now}-"), MIDNIGHT + now)
-        by_quarter[day, quarter] += served(out)["A"]
-
-    assert by_quarter[0] == pytest.approx([1200] * 4, rel=0.02)
-    assert by_quarter[1] == pytest.approx([600, 1200, 2400, 600], rel=0.04)
-
-
-def test_ad_added_at_noon_spreads_its_budget_over_what_is_left_of_its_flight():
-    engine = engine_of(cpm("A", 1000, daily_budget_micros=1200, ends_at=MIDNIGHT + 14 * HOUR))
-
-    counts = [served(engine.decide(ids(100, f"{m}-"), MIDNIGHT + 12 * HOUR + m * MINUTE))["A"] for m in range(120)]
-
-    assert sum(counts[:60]) == pytest.approx(600, rel=0.05)
-    assert sum(counts) == 1200
-
-
-def test_cap_slides_outlives_the_click_window_and_spares_unknown_users():
-    engine = engine_of({"ad_id": "A", "frequency_cap": 2, "frequency_window_s": 86_400})
-    assert served(engine.decide(ids(5), MIDNIGHT, user_id="u")) == {"A": 2, None: 3}
-    engine.decide(ids(70_000, "crowd"), MIDNIGHT + 12 * HOUR, user_id=ids(70_000))
-    assert served(engine.decide(ids(5, "anonymous"), MIDNIGHT + 13 * HOUR)) == {"A": 5}
-    engine = Engine.restore(engine.snapshot())
-
-    assert engine.decide(["x", "y"], [MIDNIGHT + DAY - 1, MIDNIGHT + DAY], user_id="u").ad_id.tolist() == [None, "A"]
-
-
-def test_capped_ads_stop_while_their_memory_is_full(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SIGHTINGS", 10)
-    engine = engine_of(cpm("A", 5, frequency_cap=1, frequency_window_s=60), {"ad_id": "house"})
-
-    hours = [
-        served(engine.decide(ids(10, f"{n}-"), MIDNIGHT + n // 2 * HOUR, user_id=ids(10, f"u{n}"))) for n in range(3)
-    ]
-
-    assert hours == [{"A": 10}, {"house": 10}, {"A": 10}]

@@ -7,8 +7,9 @@ import pytest
 from structlog.testing import capture_logs
 
 import stream_bandit
-from benchmarks.rules.day import Workers, big_budgets, play
+from benchmarks.rules.day import big_budgets, play
 from benchmarks.rules.market import HOUR, MIDNIGHT, Market
+from benchmarks.rules.servers import Workers
 from tests.rules.helpers import cpc, cpm
 from tests.simulated.deployment import Deployment
 from tests.simulated.process import Crash
@@ -121,7 +122,7 @@ def test_price_and_cap_survive_a_crash(checkpointed):
     decided = [
         (d["ad_id"], d["campaign_id"], d["bid_micros"], d["held_back"]) for [d] in deployment.decisions().values()
     ]
-    assert decided == [("A", "c", 700, ""), (None, None, None, "01"), (None, None, None, "01")]
+    assert decided == [("A", "c", 700, ""), (None, None, None, "0"), (None, None, None, "0")]
     assert stored(deployment, "spend_micros") == {"A": 700}
 
 
@@ -200,3 +201,71 @@ def test_market_keeps_every_rule_across_midnight_and_crashes():
     assert stored(workers.deployment, "spend_micros") == pytest.approx({a: by_ad[a] for a in market.rates}, abs=1)
     for account, budget in big_budgets(market, "daily_budget_micros").items():
         assert by_hour[account][2] + by_hour[account][3] < budget / 5
+
+
+@pytest.mark.parametrize("before", [{}, {"max_impressions": 1000}])
+def test_new_or_lowered_limit_counts_what_other_workers_have_not_stored(before):
+    deployment = deployment_of(cpm("A", 1000, **before), workers=2, checkpoint_s=60)
+    deployment.run(8)
+    slow, quick = deployment.processes
+    for _ in range(40):
+        deployment.request(*slow.worker.tenure.epochs)
+    slow.step()
+    deployment.put_ad(**cpm("A", 1000, max_impressions=50))
+    for _ in range(8):
+        deployment.clock.elapsed += 250
+        for _ in range(20):
+            deployment.request(*quick.worker.tenure.epochs)
+        quick.step()
+    for number in range(200):
+        deployment.request(number % 2)
+        if number % 20 == 0:
+            deployment.run(1)
+
+    assert served(deployment)["A"] == 50
+
+
+def test_new_limit_reaches_a_busy_worker_within_a_second_while_another_is_idle():
+    deployment = deployment_of(cpm("A", 1000, max_impressions=1000), workers=2, checkpoint_s=60)
+    deployment.run(8)
+    deployment.put_ad(**cpm("B", 1000, max_impressions=1000))
+    deployment.run(1, step_ms=50)
+    deployment.request(0, candidates=["B"])
+    deployment.run(1)
+
+    assert served(deployment) == {"B": 1}
+
+
+def test_frozen_worker_wakes_without_the_lease_that_was_given_away():
+    deployment = deployment_of(cpm("A", 1000, max_impressions=100), workers=2)
+    deployment.run(8)
+    frozen = deployment.processes[0]
+    [its_shard] = frozen.worker.tenure.epochs
+    deployment.kill(frozen)
+    deployment.run(8)
+    for _ in range(150):
+        deployment.request(1 - its_shard)
+    deployment.run()
+    assert served(deployment)["A"] == 100
+
+    frozen.broker.deaf_polls = 100
+    for _ in range(30):
+        deployment.request(its_shard)
+    for _ in range(4):  # It cannot reach the database, which would tell it that it is fenced.
+        deployment.clock.elapsed += 250
+        frozen.worker.step()
+        frozen.broker.deliver()
+
+    assert served(deployment) == {"A": 100, None: 80}
+
+
+def test_stored_evidence_forgets_old_days():
+    deployment = deployment_of(cpm("A", 1000, daily_budget_micros=10**6), window_s=60)
+    for _ in range(100):
+        deployment.clock.elapsed += 6 * HOUR
+        for _ in range(3):
+            deployment.request()
+            deployment.run(1)
+
+    base = deployment.store.news(None).parts[0]
+    assert 3 <= sum(path.startswith("limits@day") for path in base) / 2 <= 10

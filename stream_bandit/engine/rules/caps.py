@@ -13,27 +13,29 @@ from stream_bandit.engine.catalog import Catalog
 _COLUMNS = {"key": np.uint64, "time": np.int64, "window_s": np.int32, "ad": np.int32, "shard": np.int16}
 _GRACE_MS = 600_000  # for requests that arrive out of order
 _FIRST_SWEEP = 65_536
+_WITNESSES = 10  # One sighting in this many must be dated as late as a time before anything is forgotten by it.
 
 
 @kernel
 def _reached(
-    chains: tuple[Array, Array, Array, int], seen: tuple[Array, Array], rules: Array, users: Array, times: Array
+    chains: tuple[Array, Array, Array, int], seen: tuple[Array, Array, Array], rules: Array, users: Array, times: Array
 ) -> tuple[Array, Array]:
     heads, links, keys, dropped = chains
-    seen_ads, seen_times = seen
-    offsets, ads = np.zeros(len(users) + 1, np.int64), [np.int32(0)][:0]
-    count, counted_for = np.zeros(len(rules), np.int64), np.full(len(rules), -1)
+    seen_ads, seen_times, count = seen
+    offsets, ads, counted = np.zeros(len(users) + 1, np.int64), [np.int32(0)][:0], [np.int32(0)][:0]
     for at, user in enumerate(users):
         row = newest_in_chain(heads, dropped, len(keys), user)
         while row >= 0:
             ad = seen_ads[row]
             # Later impressions count too: a request that comes out of order falls into their windows.
             if keys[row] == user and abs(times[at] - seen_times[row]) < 1000 * rules[ad, 1]:
-                count[ad] = count[ad] + 1 if counted_for[ad] == at else 1
-                counted_for[ad] = at
+                count[ad] += 1
+                counted.append(ad)
                 if count[ad] == rules[ad, 0]:
                     ads.append(ad)
             row = older_in_chain(links, row)
+        while len(counted):
+            count[counted.pop()] = 0
         offsets[at + 1] = len(ads)
     return offsets, np.array(ads, np.int32)
 
@@ -50,20 +52,24 @@ class Sightings:
         self._catalog = catalog
         self._rows = KeyedFifo(_COLUMNS)
         self._sweep_at, self._swept = _FIRST_SWEEP, 0
+        self._zeros = np.zeros(0, np.int64)  # by slot, for the kernel to count in
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def reached(self, requests: Requests) -> Ragged:
         """For each request, the slots of the ads whose cap its user has reached."""
-        seen = self._rows["ad"], self._rows["time"]
+        if len(self._zeros) < len(self._catalog.caps):
+            self._zeros = np.zeros(len(self._catalog.caps), np.int64)
+        seen = self._rows["ad"], self._rows["time"], self._zeros
         return Ragged(*_reached(self._rows.chains(), seen, self._catalog.caps, requests.user, requests.time))
 
     def note(self, users: Array, times: Array, shards: Array, ads: Array) -> Arrays:
         """Remember those of these decisions that count toward a cap, and return them."""
-        window_s = self._catalog.caps[ads, 1]
+        window_s = self._catalog.caps[:, 1][ads]
         decided = {"key": users, "time": times, "window_s": window_s.astype(np.int32), "ad": ads, "shard": shards}
-        sightings = take(decided, (window_s > 0) & (users != MISSING))
+        counts = (window_s > 0) & (users != MISSING)
+        sightings = decided if counts.all() else take(decided, counts)
         self.append(sightings)
         return sightings
 
@@ -74,8 +80,12 @@ class Sightings:
         """Forget what no window holds any longer. False if memory is full all the same."""
         full = len(self) + count > limits.MAX_SIGHTINGS
         if len(self) >= self._sweep_at or (full and abs(now - self._swept) > _GRACE_MS):
+            self._swept, times = now, self._rows["time"]
+            # A long burst of wrong clocks can carry `now` away. A full memory gains no witnesses, though.
+            if not full:
+                now = min(now, int(np.quantile(times, 1 - 1 / _WITNESSES, method="lower")))
             self.keep(needed_until(self.contents()) > now)
-            self._sweep_at, self._swept = max(_FIRST_SWEEP, len(self) * 3 // 2), now
+            self._sweep_at = max(_FIRST_SWEEP, len(self) * 3 // 2)
         return len(self) + count <= limits.MAX_SIGHTINGS
 
     def contents(self) -> Arrays:

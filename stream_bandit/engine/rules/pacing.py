@@ -1,76 +1,75 @@
-"""Spreads each daily budget over the day, in step with the traffic of the days before."""
+"""Spreads each daily budget over the day's traffic.
+
+Each hour is allotted its part of what the earlier hours have left, by the traffic that is forecast for it and for the
+rest of the day or flight. So one hour's error is shared by all that follow. Workers derive the allotments from the
+ledger, and agree on them through any restart.
+"""
 
 import numpy as np
 
-from stream_bandit.columns.hashing import key_of
+from stream_bandit.columns.hashing import mix, unit_interval
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.rules.accounts import day_keys
-from stream_bandit.engine.rules.budgets import DAILY, Budgets
-from stream_bandit.engine.rules.days import Days
-from stream_bandit.evidence import Ledger, Tally
+from stream_bandit.engine.rules.budgets import DAILY, Budgets, Standing, safe_part
+from stream_bandit.engine.rules.days import Hour
+from stream_bandit.engine.rules.traffic import Traffic
+from stream_bandit.evidence import Tally
 
-_SLICES = 48  # of a day
-_DAYS_BACK = 7
-_LEAD_MS = 60_000
+_DAY, _HOUR = 1, 2  # among the periods of a standing
+# An ad is let in if it is behind where it should be at the first of these leads, and may then spend up to the
+# second. The gap keeps it from stopping in every batch.
+_LEADS_MS = np.array([[10_000], [70_000]])
+_LAST_LEAD_MS = 60_000  # more in the last hour, since what that leaves is never spent
 _MOST_BEHIND = 0.03  # of a budget. A larger shortfall is spread over the rest of the day, not made up at once.
-_DAY, _BUDGET, _FROM_SHARE, _FROM_USED = range(4)
-
-
-def _traffic_keys(days: Array) -> Array:
-    return day_keys(np.full(len(days), key_of("\0\0traffic")), days)
+_FEW_CHARGES = 5
+_OF_HOUR, _SINCE, _USED = range(3)
 
 
 class Pacing:
-    """A plan runs from what had been used when it was made to the whole budget, at the end of the day or flight."""
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self.restarts = Tally(3)  # the accounts whose hour was planned anew partway through, on this worker
 
-    def __init__(self, ledger: Ledger, days: Days) -> None:
-        self._ledger, self._days = ledger, days
-        self.plans = Tally(4)  # This worker's own. A lost plan is simply made again from the present.
+    def room(self, budgets: Budgets, standing: Standing, unseen: Array, hour: Hour, now: int) -> Array:
+        """What all workers may spend at once on each paced account: nothing while it is ahead of its plan.
 
-    def count_traffic(self, times: Array) -> None:
-        for day, rows in self._days.split(times):
-            start, end = self._days.start(day), self._days.start(day + 1)
-            slices = (times[rows].clip(start, end - 1) - start) * _SLICES // (end - start)
-            counts = np.bincount(slices, minlength=_SLICES)[None]
-            self._ledger.tally("traffic", _SLICES).merge(_traffic_keys(np.array([day])), counts, shared=False)
+        The standing is for the day and the hour. `unseen` is what other workers are thought to have added to it.
+        """
+        paced, curve = budgets.paced, self._traffic.curve(hour)
+        keys, budget, click = budgets.keys[paced], budgets.limits[paced, DAILY], budgets.dearest_click[paced]
+        spent, coming = (standing.spent - standing.unlikely)[paced], standing.coming[paced] + unseen[paced, None]
+        today, used = (spent + coming)[:, _DAY], (spent + coming)[:, _HOUR]
+        starts, last = np.maximum(budgets.starts[paced], hour.start), np.interp(budgets.ends[paced], *curve)
+        end = np.minimum(np.interp(hour.end, *curve), last)
+        leads = _LEADS_MS + _LAST_LEAD_MS * (end >= last)
 
-    def room(self, budgets: Budgets, used: Array, day: int, now: int) -> Array:
-        """How much each account may spend at once: nothing while it is ahead of its plan."""
-        room = np.full(len(used), np.inf)
-        paced = np.flatnonzero(np.isfinite(budgets.limits[:, DAILY]))
-        budget, used = budgets.limits[paced, DAILY], used[paced]
-        moments = np.maximum(now, budgets.starts[paced]) + _LEAD_MS * np.arange(3)[:, None]
-        shares = np.interp(np.vstack([moments, budgets.ends[paced]]), *self._curve(day))
+        def plan(since: Array, used_before: Array) -> tuple[Array, Array, Array]:
+            """What the hour is allotted after `since`, and how far through that it should be now and at each lead."""
+            start = np.interp(np.maximum(since, starts), *curve)
+            allotted = (budget - (today - used) - used_before).clip(0) * _part(end - start, last - start)
+            present = _part(np.interp(now, *curve) - start, end - start)
+            return allotted, present, _part(np.interp(now + leads, *curve) - start, end - start)
 
-        rows = self.plans.rows(day_keys(budgets.keys[paced], day))
-        plans = self.plans.sums[rows]
-        outdated = (plans[:, _DAY] != day) | (plans[:, _BUDGET] != budget) | (plans[:, _FROM_SHARE] > shares[1])
-        outdated |= _planned(plans, shares[0], shares[3]) - used > _MOST_BEHIND * budget
-        plans[outdated] = np.stack([np.full(len(paced), day), budget, shares[0], used], axis=1)[outdated]
-        self.plans.sums[rows] = plans
-        if len(self.plans.index) > 8 * len(paced) + 1024:
-            self.plans.prune(4 * len(paced))
+        if self.restarts.sums[:, _OF_HOUR].max(initial=hour.start) != hour.start:
+            self.restarts = Tally(3)
+        _, since, used_before = self.restarts.get(keys).T
+        allotted, present, ahead = plan(since, used_before)
+        behind = used_before + allotted * present - used
+        if (late := (behind > _MOST_BEHIND * budget) | ((today == 0) & (behind > 0))).any():
+            since[late], used_before[late] = now, used[late]
+            rows = self.restarts.rows(keys[late])
+            self.restarts.sums[rows] = np.column_stack([np.full(len(rows), hour.start), since[late], used[late]])
+            allotted, _, ahead = plan(since, used_before)
 
-        # Reaching a little further than the test that lets it in keeps an ad from stopping in every batch.
-        behind = used < _planned(plans, shares[1], shares[3])
-        room[paced] = np.where(behind, _planned(plans, shares[2], shares[3]) - used, 0)
-        return room
-
-    def _curve(self, day: int) -> tuple[Array, Array]:
-        """Times through the day, and the share of its requests expected by each. Even where nothing is known."""
-        counts = self._ledger.tally("traffic", _SLICES).get(_traffic_keys(np.arange(day - _DAYS_BACK, day)))
-        # Counting began partway through the first slice that has any requests.
-        known = ((np.cumsum(counts) > counts.ravel()).reshape(counts.shape)) & counts.any(axis=1, keepdims=True)
-        weights, days_known = np.ones(_SLICES), known.sum(axis=0)
-        if len(slices := np.flatnonzero(days_known)):
-            means = (counts * known).sum(axis=0)[slices] / days_known[slices]
-            weights = np.interp(np.arange(_SLICES), slices, means, period=_SLICES)
-        shares = np.append(0, np.cumsum(weights + weights.mean() / 100 + 1e-9))
-        return np.linspace(self._days.start(day), self._days.start(day + 1), _SLICES + 1), shares / shares[-1]
+        # Spend comes in whole charges. Small allotments are rounded by lot, or all might come to nothing.
+        charge = budgets.dearest_charge[paced].clip(1)
+        lot = unit_interval(mix(keys + np.uint64(hour.start % 2**63)))
+        whole = charge * np.floor(allotted / charge + np.where(allotted < _FEW_CHARGES * charge, lot, 0.5))
+        allotted = np.where(end < last, whole, allotted)
+        # Clicks come late and by chance. So run a little early, and slow down while the hour's last ones come in.
+        due = used_before + np.minimum((allotted + np.sqrt(click * allotted)) * ahead, allotted) - used
+        careful = safe_part(used_before + allotted - spent[:, _HOUR], click) - coming[:, _HOUR]
+        return np.where(due[0] > 0, np.where(end < last, np.minimum(due[1], careful), due[1]), 0).clip(0)
 
 
-def _planned(plans: Array, share: Array, last_share: Array) -> Array:
-    start, used = plans[:, _FROM_SHARE], plans[:, _FROM_USED]
-    progress = np.where(share < last_share, (share - start) / np.maximum(last_share - start, 1e-12), 1).clip(0, 1)
-    planned: Array = used + (plans[:, _BUDGET] - used) * progress
-    return planned
+def _part(part: Array, whole: Array) -> Array:
+    return np.where(part < whole, part / np.maximum(whole, 1e-12), 1).clip(0, 1)

@@ -1,105 +1,98 @@
-"""Where and when: placements, targeting and flights, worked out once for each kind of request in a batch."""
-
-from collections.abc import Sequence
+"""Where and when: placements, targeting and flights, worked out once for each kind of request."""
 
 import numpy as np
 
-from stream_bandit.columns.hashing import key_of, keys_of, mix
+from stream_bandit.columns.hashing import key_of, mix
 from stream_bandit.columns.kernel import Array, kernel
-from stream_bandit.columns.key_index import KeyIndex, group_equal
+from stream_bandit.columns.key_index import bucket_of
 from stream_bandit.columns.ragged import Ragged
-from stream_bandit.engine.ad import Ad
 from stream_bandit.engine.batches import Requests
-
-PLACEMENT = "\0placement"  # as the name of a condition
-_ALWAYS = 2**62
+from stream_bandit.engine.rules.stated import PLACEMENT, StatedRules, pair_key
 
 
 @kernel
-def _pair_keys(names: Array, values: Array) -> Array:
-    keys = np.empty(len(names), np.uint64)
-    for at in range(len(names)):
-        keys[at] = mix(names[at]) ^ values[at]
-    return keys
+def grouped(groups: Array, count: int, values: Array) -> tuple[Array, Array]:
+    """The offsets and values of a Ragged with a row for each group. Negative values are left out."""
+    offsets = np.zeros(count + 2, np.int64)
+    for at, group in enumerate(groups):
+        offsets[group + 2] += values[at] >= 0
+    for group in range(count):
+        offsets[group + 2] += offsets[group + 1]
+    ordered = np.empty(offsets[-1], np.int32)
+    for at, group in enumerate(groups):
+        if values[at] >= 0:
+            ordered[offsets[group + 1]] = values[at]
+            offsets[group + 1] += 1
+    return offsets[:-1], ordered
 
 
 @kernel
-def _kinds(era: Array, placement_pairs: Array, offsets: Array, names: Array, pairs: Array) -> Array:
-    """Equal for requests that match the same pairs in the same era. Blanks pairs whose name comes again."""
-    kinds = np.empty(len(era), np.uint64)
-    for row in range(len(era)):
-        kind = mix(np.uint64(2 * era[row] + 1)) + mix(np.uint64(2 * placement_pairs[row] + 2))
-        for at in range(offsets[row], offsets[row + 1]):
-            if pairs[at] >= 0:
+def _match(
+    requests: tuple[Array, Array, Array, Array, Array], known: tuple[Array, Array, Array, Array], placement: np.uint64
+) -> tuple[Array, Array]:
+    """Each request's kind, and its pairs: the placement's, then the context's. -1 for one that no ad lists."""
+    times, placements, offsets, names, values = requests
+    buckets, keys, taker_offsets, era_starts = known
+    kinds, pairs = np.empty(len(times), np.uint64), np.empty(len(times) + len(names), np.int64)
+    for row, time in enumerate(times):
+        era, beyond = 0, len(era_starts)
+        while era < beyond:
+            middle = (era + beyond) // 2
+            era, beyond = (middle + 1, beyond) if era_starts[middle] <= time else (era, middle)
+        kind = mix(np.uint64(2 * era + 1))
+        for at in range(offsets[row] - 1, offsets[row + 1]):
+            in_context = at >= offsets[row]
+            key = pair_key(names[at], values[at]) if in_context else pair_key(placement, placements[row])
+            pair = buckets[bucket_of(buckets, keys, key)]
+            counts = 0 <= pair < len(taker_offsets) - 1 and taker_offsets[pair] < taker_offsets[pair + 1]
+            if counts and in_context:
+                counts = names[at] != placement
                 # Avro lets a map repeat a key. The last counts, or one condition could be met twice.
                 for later in range(at + 1, offsets[row + 1]):
-                    if names[later] == names[at]:
-                        pairs[at] = -1
-                kind += mix(np.uint64(2 * pairs[at] + 2))
+                    counts &= names[later] != names[at]
+            pairs[row + at + 1] = pair if counts else -1
+            if counts:
+                kind += mix(np.uint64(2 * pair + 2))
         kinds[row] = kind
-    return kinds
+    return kinds, pairs
 
 
 @kernel
-def _allowed(
-    rows: Array, times: Array, matched: tuple[Array, Array, Array], takers: Ragged, rules: tuple[Array, Array, Array]
-) -> Array:
-    placement_pairs, offsets, pairs = matched
+def _allow(
+    allowed: Array, rows: Array, matched: tuple[Array, Array, Array], takers: Ragged, rules: tuple[Array, Array, Array]
+) -> None:
+    times, offsets, pairs = matched
     conditions, starts, ends = rules
-    allowed = np.empty((len(rows), len(conditions)), np.bool_)
     met = np.empty(len(conditions), np.int8)
     for kind, row in enumerate(rows):
         met[:] = 0
-        for at in range(offsets[row] - 1, offsets[row + 1]):
-            pair = pairs[at] if at >= offsets[row] else placement_pairs[row]
+        for pair in pairs[offsets[row] + row : offsets[row + 1] + row + 1]:
             if pair >= 0:
                 for taker in range(takers.offsets[pair], takers.offsets[pair + 1]):
                     met[takers.values[taker]] += 1
         time = times[row]
         for ad in range(len(conditions)):
             allowed[kind, ad] = (met[ad] == conditions[ad]) & (starts[ad] <= time) & (time < ends[ad])
-    return allowed
-
-
-def conditions_of(ad: Ad) -> dict[str, list[str]]:
-    return {PLACEMENT: ad.placements, **ad.targeting} if ad.placements else ad.targeting
-
-
-def flights_of(ads: Sequence[Ad]) -> tuple[Array, Array]:
-    starts = np.array([-_ALWAYS if ad.starts_at is None else ad.starts_at for ad in ads], np.int64)
-    return starts, np.array([_ALWAYS if ad.ends_at is None else ad.ends_at for ad in ads], np.int64)
 
 
 class Targeting:
-    """An ad is allowed when the request matches one listed pair of name and value for each of its conditions."""
+    """An ad is allowed when the request matches one listed pair of name and value for each of its conditions.
 
-    def __init__(self, ads: Sequence[Ad], positions: Array, active: int) -> None:
-        """`ads` are those with rules, at these positions among the `active` ones."""
-        conditions = np.zeros(active, np.int8)
-        starts, ends = np.full(active, -_ALWAYS), np.full(active, _ALWAYS)
-        conditions[positions] = [len(conditions_of(ad)) for ad in ads]
-        starts[positions], ends[positions] = flights_of(ads)
-        self._rules = conditions, starts, ends
-        self._era_starts = np.unique(np.concatenate([starts, ends]))
-        self.in_use = bool(conditions.any() or (np.abs(self._era_starts) != _ALWAYS).any())
+    Requests are of one kind if they match the same pairs, and no flight starts or ends between them.
+    """
 
-        listed = [
-            (name, value, position)
-            for ad, position in zip(ads, positions.tolist(), strict=True)
-            for name, values in conditions_of(ad).items()
-            for value in set(values)
-        ]
-        names, values, takers = ([item[part] for item in listed] for part in range(3))
-        self._pairs = KeyIndex()
-        pairs = self._pairs.add(_pair_keys(keys_of(names), keys_of(values)))
-        self._takers = Ragged.from_lengths(np.bincount(pairs), np.array(takers, np.int32)[np.argsort(pairs)])
+    def __init__(self, stated: StatedRules, slots: Array, position_of_slot: Array) -> None:
+        """`slots` are those of the active ads."""
+        flights = stated.flights[slots].T.copy()
+        self._rules = stated.conditions[slots], flights[0], flights[1]
+        self._era_starts, self._pairs = np.sort(flights, axis=None), stated.pairs
+        self._takers = Ragged(*grouped(stated.listed_pairs, len(stated.pairs), position_of_slot[stated.listed_slots]))
 
-    def audiences(self, requests: Requests) -> tuple[Array, Array]:
-        """The ads allowed for each kind of request, and each request's kind."""
-        offsets, names = requests.context_names
-        placements = self._pairs.find(_pair_keys(np.full(len(requests), key_of(PLACEMENT)), requests.placement))
-        pairs = self._pairs.find(_pair_keys(names, requests.context_values.values))
-        pairs[names == key_of(PLACEMENT)] = -1
-        era = np.searchsorted(self._era_starts, requests.time, side="right")
-        audience, first = group_equal(_kinds(era, placements, offsets, names, pairs))
-        return _allowed(first, requests.time, (placements, offsets, pairs), self._takers, self._rules), audience
+    def match(self, requests: Requests) -> tuple[Array, Array]:
+        """A key for each request's kind, and the pairs that `allow` needs."""
+        columns = requests.time, requests.placement, *requests.context_names, requests.context_values.values
+        return _match(columns, (*self._pairs.table, self._takers.offsets, self._era_starts), key_of(PLACEMENT))
+
+    def allow(self, allowed: Array, requests: Requests, pairs: Array, rows: Array) -> None:
+        """Fill in a row of `allowed` for each of these requests."""
+        _allow(allowed, rows, (requests.time, requests.context_names.offsets, pairs), self._takers, self._rules)

@@ -1,19 +1,15 @@
 """What an impression costs and which campaign pays, fixed when it is decided: a later bid does not change it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stream_bandit.columns.hashing import MISSING, key_of, mix
+from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array, Arrays, resized
 from stream_bandit.columns.key_index import KeyIndex, group_equal
 
 NANOS = 1000  # in a micro. A cpm bid in micros is the price of one impression in nanos, so sums stay exact.
-
-
-def campaign_key(campaign_id: str | None) -> np.uint64:
-    # No id holds a NUL, so a campaign and an ad of the same name keep separate accounts.
-    return MISSING if campaign_id is None else key_of(f"\0{campaign_id}")
 
 
 class Terms:
@@ -40,18 +36,16 @@ class Terms:
     def numbers_of_keys(self, keys: Array) -> Array:
         return self._index.find(keys).astype(np.uint32)
 
-    def number(self, campaign_id: str | None, pricing: str | None, bid_micros: int | None) -> int:
-        campaign, bid = campaign_key(campaign_id), bid_micros or 0
-        if campaign_id is not None:
-            self.campaign_ids[int(campaign)] = campaign_id
-        elif not bid:
-            return 0
-        columns = {
-            "campaign": np.array([campaign]),
-            "click_price": np.array([bid * NANOS * (pricing == "cpc")]),
-            "impression_price": np.array([bid * (pricing == "cpm")]),
-        }
-        return int(self.numbers(columns)[0])
+    def numbers_of(self, offers: Sequence[tuple[str | None, str | None, int | None]]) -> Array:
+        """From the campaign_id, pricing and bid_micros of ads or decisions."""
+        # No id holds a NUL, so a campaign and an ad of the same name keep separate accounts.
+        campaigns = keys_of([name and f"\0{name}" for name, _, _ in offers])
+        self.campaign_ids |= {key: name for key, (name, _, _) in zip(campaigns.tolist(), offers, strict=True) if name}
+        cpc, cpm = (
+            np.array([bid if bid and pricing == unit else 0 for _, pricing, bid in offers], np.int64)
+            for unit in ("cpc", "cpm")
+        )
+        return self.numbers({"campaign": campaigns, "click_price": cpc * NANOS, "impression_price": cpm})
 
     def numbers(self, columns: Arrays) -> Array:
         """The reverse of `export`."""

@@ -10,25 +10,21 @@ from stream_bandit.engine.bandit import Bandit
 from stream_bandit.engine.batches import Requests
 from stream_bandit.engine.eligibility import is_eligible
 from stream_bandit.engine.report import rate_and_interval
-from stream_bandit.engine.rules.budgets import METERS
-from stream_bandit.engine.rules.targeting import PLACEMENT, conditions_of
+from stream_bandit.engine.rules.stated import PLACEMENT, conditions_of
 from stream_bandit.engine.rules.terms import NANOS
 from stream_bandit.evidence import CLICKS, EXPOSURE
 
 
 def explain_request(bandit: Bandit, request: Requests) -> list[dict[str, Any]]:
     """A dict for each ad, likeliest first. This fits the policy, so give it an engine that is not serving."""
+    bandit.gate.treasury.recall()
     chooser, catalog, time = bandit.prepare(1), bandit.catalog, int(request.time[0])
     stopped: dict[int, str] = {}
     closed, held = np.zeros(len(chooser.slots), bool), None
     if rules := chooser.rules:
-        exhausted = bandit.gate.allowance(rules.budgets, bandit.gate.days.at(time), time).exhausted()
-        closed[rules.budgets.positions] = exhausted.any(axis=1)
-        held = bandit.gate.held_by_caps(chooser, rules, request, time)
-        stopped = dict.fromkeys(held.values.tolist(), "frequency_cap")
-        for position, meters in zip(rules.budgets.positions.tolist(), exhausted, strict=True):
-            if meters.any():
-                stopped[position] = (*METERS, "pacing")[meters.argmax()]
+        allowance = bandit.gate.treasury.allowance(rules.budgets, bandit.gate.days.hour_at(time), time)
+        closed, held = allowance.closed, bandit.gate.held_by_caps(chooser, rules, request)
+        stopped = dict.fromkeys(held.values.tolist(), "frequency_cap") | allowance.reasons()
     eligibility = chooser.eligibility(request, closed, held)
     [odds] = chooser.odds(eligibility, bandit.encoder.encode(request))
     chance = np.full(len(closed), odds.even[0] / max(1, odds.eligible[0]))
