@@ -8,7 +8,7 @@ from stream_bandit.engine.rules.periods import forget_past
 from stream_bandit.evidence import Ledger
 from stream_bandit.store.database import StoreUnavailable, upsert
 from stream_bandit.store.records import News
-from stream_bandit.store.tables import deployments, evidence
+from stream_bandit.store.tables import deployments, evidence, rows_of
 
 CHANGES_PER_BASE = 64
 ROLLBACK = "rollback"  # the token of a rollback's change, and of the base that undoes it
@@ -28,17 +28,17 @@ def total(news: News) -> Ledger:
 class EvidenceLog:
     def __init__(self, connection: sa.Connection, deployment: str) -> None:
         self._connection, self._deployment = connection, deployment
-        self._bases = (evidence.c.deployment == deployment) & evidence.c.is_base
-        self._changes = (evidence.c.deployment == deployment) & ~evidence.c.is_base
+        self._bases = rows_of(deployment, evidence) & evidence.c.is_base
+        self._changes = rows_of(deployment, evidence) & ~evidence.c.is_base
 
     def latest(self) -> int:
-        query = sa.select(deployments.c.evidence_seq).where(deployments.c.deployment == self._deployment)
+        query = sa.select(deployments.c.evidence_seq).where(rows_of(self._deployment, deployments))
         return self._connection.scalar(query) or 0
 
     def append(self, token: str, time: int, change: Arrays) -> int:
         """The caller holds the deployment's lock, so the numbers have no gaps."""
         seq = self.latest() + 1
-        row = deployments.c.deployment == self._deployment
+        row = rows_of(self._deployment, deployments)
         self._connection.execute(deployments.update().where(row).values(evidence_seq=seq))
         self._insert(False, seq, token, time, change)
         return seq

@@ -14,7 +14,7 @@ from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.evidence import Ledger, rollbacks
 from stream_bandit.evidence.ledger import is_record
 from stream_bandit.store.evidence_log import ROLLBACK, EvidenceLog, total
-from stream_bandit.store.tables import evidence
+from stream_bandit.store.tables import evidence, rows_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Rollback:
 class History:
     def __init__(self, connection: sa.Connection, deployment: str) -> None:
         self._connection, self._log = connection, EvidenceLog(connection, deployment)
-        self._ours = evidence.c.deployment == deployment
+        self._ours = rows_of(deployment, evidence)
         self._changes = self._ours & ~evidence.c.is_base
 
     def states(self) -> list[State]:

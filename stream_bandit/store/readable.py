@@ -1,6 +1,7 @@
 """The plain rows that people and `status` query: arms, totals and the catalog."""
 
 import json
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from stream_bandit.engine import report
 from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
 from stream_bandit.evidence.ledger import IMPRESSIONS, SPEND
 from stream_bandit.store.database import upsert
-from stream_bandit.store.tables import ads, arms, deployments, totals
+from stream_bandit.store.tables import ads, arms, deployments, rows_of, totals
 
 _ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure")
 
@@ -20,6 +21,7 @@ _ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure
 class ReadableRows:
     def __init__(self, connection: sa.Connection, deployment: str) -> None:
         self._connection, self._deployment = connection, deployment
+        self._ours = partial(rows_of, deployment)
 
     def add_to_arms(self, evidence: Arrays, ad_ids: dict[int, str]) -> None:
         change = Ledger()
@@ -80,9 +82,6 @@ class ReadableRows:
         sums = np.array([by_key.get(key, nothing) for key in keys_of(ad_ids).view(np.int64).tolist()], float)
         sums = sums.reshape(-1, len(_ARM_SUMS))
         return report.arms(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
-
-    def _ours(self, table: sa.Table) -> sa.ColumnElement[bool]:
-        return table.c.deployment == self._deployment
 
     def _select(self, table: sa.Table, *names: str) -> list[sa.Row[Any]]:
         return list(self._connection.execute(sa.select(*table.c[names]).where(self._ours(table))))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -16,13 +17,13 @@ from stream_bandit.store.evidence_log import EvidenceLog
 from stream_bandit.store.history import History, State
 from stream_bandit.store.readable import ReadableRows
 from stream_bandit.store.records import Checkpoint, Claim, Fenced, News, StoredShard
-from stream_bandit.store.tables import checkpoints, deployments, segments, shards
+from stream_bandit.store.tables import checkpoints, deployments, rows_of, segments, shards
 
 
 class Store:
     def __init__(self, url: str, deployment: str) -> None:
         self._database = Database(url)
-        self._deployment = deployment
+        self._deployment, self._ours = deployment, partial(rows_of, deployment)
 
     def migrate(self) -> None:
         self._database.migrate()
@@ -133,9 +134,6 @@ class Store:
             History(connection, self._deployment).apply(rollback, now_ms)
             ReadableRows(connection, self._deployment).add_to_arms(rollback.change, {})
         return rollback.target
-
-    def _ours(self, table: sa.Table) -> sa.ColumnElement[bool]:
-        return table.c.deployment == self._deployment
 
     def _update_shard(self, shard: int) -> sa.Update:
         return shards.update().where(self._ours(shards), shards.c.shard == shard)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, ColumnElement, Double, Integer, LargeBinary, MetaData, Table, Text
 
 VERSION_TABLE = "bandit_migrations"
 metadata = MetaData()
@@ -10,6 +10,10 @@ metadata = MetaData()
 
 def _table(name: str, *columns: Column[Any]) -> Table:
     return Table(f"bandit_{name}", metadata, Column("deployment", Text, primary_key=True), *columns)
+
+
+def rows_of(deployment: str, table: Table) -> ColumnElement[bool]:
+    return table.c.deployment == deployment
 
 
 # Every write locks this row first, so a deployment's transactions happen one after another.
