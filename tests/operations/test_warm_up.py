@@ -24,7 +24,7 @@ def serve_after_warming_up():
     site.put_ad("b", pricing="cpm", bid_micros=5000, total_budget_micros=900, frequency_cap=3, frequency_window_s=60)
     site.play(5, context={"geo": "de"}, user_id="someone")
     assert site.clicks
-    assert compiled() - warm == set()
+    assert not (late := compiled() - warm), late
 
 
 def test_serving_compiles_nothing_that_the_warm_up_did_not():

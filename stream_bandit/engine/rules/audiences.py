@@ -35,7 +35,7 @@ def _flip(kinds: int, table: tuple[Array, Array, Array], tier: Array, closed: Ar
     tiers = len(allowed) // len(targeted)
     for ad in ads:
         closed[ad] = not closed[ad]
-    for kind in range(kinds):
+    for kind in range(kinds if len(ads) else 0):
         for ad in ads:
             if targeted[kind, ad]:
                 allowed[kind * tiers + tier[ad], ad] = not closed[ad]
@@ -65,8 +65,7 @@ class Audiences:
         if len(self._kinds) > min(self._most_kinds, _MOST_KINDS):
             self._kinds = KeyIndex()
         known = len(self._kinds)
-        if len(changed := (closed != self._closed).nonzero()[0]):
-            _flip(known, self._table, self._tier, self._closed, changed)
+        _flip(known, self._table, self._tier, self._closed, (closed != self._closed).nonzero()[0])
         kinds = self._kinds.add(keys)
         if len(self._kinds) > known:
             self._make_room(len(self._kinds))
