@@ -21,12 +21,12 @@ def codec(_services, options):
     good = Codec().encode("request", traffic.requests(traffic.Shape(), rng, np.full(_BATCH, 1_750_000_000_000)))
     batches, paths = {"our schema": good}, []
     with tempfile.TemporaryDirectory() as folder:
-        for extra in ("string", "bytes"):
+        for extra, value in (("string", b"\x02x"), ("bytes", b"\x02\xff")):
             schema = {"type": "record", "name": "AdCall", "fields": [*ours["fields"], {"name": "x", "type": extra}]}
             paths.append(Path(folder, extra))
             paths[-1].write_text(json.dumps(schema))
             header = framing.single_object_header(schema)
-            batches[f"a producer's, with a `{extra}` field"] = [header + m[len(header) :] + b"\x02x" for m in good]
+            batches[f"a producer's, with a `{extra}` field"] = [header + m[len(header) :] + value for m in good]
         decoder = Codec(writer_schemas=paths)
     for share in (0.01, 1):
         batches[f"{share:.0%} bad messages"] = [damaged(m, rng) if rng.random() < share else m for m in good]

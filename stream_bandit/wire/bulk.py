@@ -24,15 +24,35 @@ _MARKER_BITS = int.from_bytes(_MARKER, "little")
 # The bytes 0 and 2 are valid as nearly any Avro value. A cut-off body thus tends to run on into the marker and
 # this padding, and shows as one wrong marker where it would have failed the whole call.
 _TAIL = _MARKER + bytes(56)
+_LONGEST_FIXED = 64
 _BINARY = pa.binary()
 _NOTHING = pa.scalar(b"", _BINARY)
 
 
+def with_stand_ins(node: Any) -> Any:
+    """A plain type, with bytes and fixed replaced by types that span the same bytes and that pyruhvro knows."""
+    match node:
+        case "bytes":
+            return "string"
+        case {"type": "fixed", "size": size} if size % 4 == 0 and size <= _LONGEST_FIXED:
+            words = [{"name": f"w{at}", "type": "float"} for at in range(size // 4)]
+            return {"type": "record", "name": node["name"], "fields": words}
+        case list():
+            return list(map(with_stand_ins, node))
+        case {"fields": fields}:
+            return {**node, "fields": [{**field, "type": with_stand_ins(field["type"])} for field in fields]}
+        case {"items": inner} | {"values": inner}:
+            return {**node, "items" if "items" in node else "values": with_stand_ins(inner)}
+    return node
+
+
 def can_read(plain: dict[str, Any]) -> bool:
-    """pyruhvro panics on bytes, fixed and empty records, and does not take unions of one branch."""
+    """pyruhvro panics on bytes, fixed and empty records. A union needs two branches or more, all different."""
     for node in types_within(plain):
         match node:
             case "bytes" | {"type": "fixed"} | {"fields": []} | [] | [_]:
+                return False
+            case list() if node.count("string") > 1:
                 return False
     return True
 
@@ -50,7 +70,9 @@ def write(records: pa.RecordBatch, schema_text: str, header: bytes) -> list[byte
 
 
 class BulkReader:
-    def __init__(self, schema: dict[str, Any]) -> None:
+    def __init__(self, schema: dict[str, Any], opaque: Sequence[str] = ()) -> None:
+        """The `opaque` fields are left out of the records, and their strings may hold any bytes."""
+        self._opaque = list(opaque)
         self._schema = json.dumps(schema)
         self._marked_schema = json.dumps({**schema, "fields": [*schema["fields"], _MARKER_FIELD]})
 
@@ -58,22 +80,24 @@ class BulkReader:
         """The records after `skip` bytes of header, and the cause for each position that gave none."""
         bad: list[int] = []
         parts = self._read_span([value[skip:] + _TAIL for value in values], 0, bad)
-        records = parts[0] if len(parts) == 1 else pa.concat_batches(parts or [self._decode([])])
+        records = parts[0] if len(parts) == 1 else pa.concat_batches(parts or [self._decode([], self._marked_schema)])
         whole: Array = records.column(-1).to_numpy().view(np.uint64) == _MARKER_BITS
         if np.count_nonzero(whole) < len(whole):
             bad += np.delete(np.arange(len(values)), bad)[~whole].tolist()
             records = records.filter(whole)
         return records.remove_column(records.num_columns - 1), {at: self._diagnose(values[at][skip:]) for at in bad}
 
-    def _decode(self, bodies: list[bytes]) -> pa.RecordBatch:
-        records = pyruhvro.deserialize_array(bodies, self._marked_schema)
+    def _decode(self, bodies: list[bytes], schema: str) -> pa.RecordBatch:
+        records = pyruhvro.deserialize_array(bodies, schema)
+        if self._opaque:
+            records = records.drop_columns(self._opaque)
         records.validate(full=True)  # Nothing else checks UTF-8.
         return records
 
     def _read_span(self, bodies: list[bytes], first: int, bad: list[int]) -> list[pa.RecordBatch]:
         """One bad body fails a whole call, so split the span until that body stands alone."""
         try:
-            return [self._decode(bodies)]
+            return [self._decode(bodies, self._marked_schema)]
         except ValueError:
             if len(bodies) == 1:
                 bad.append(first)
@@ -83,7 +107,7 @@ class BulkReader:
 
     def _diagnose(self, body: bytes) -> str:
         try:
-            pyruhvro.deserialize_array([body], self._schema).validate(full=True)
+            self._decode([body], self._schema)
         except pa.ArrowInvalid:
             return NOT_UTF8
         except ValueError:

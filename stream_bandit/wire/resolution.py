@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from stream_bandit.errors import InvalidInput
 from stream_bandit.wire import bulk, single
-from stream_bandit.wire.plain import PARSE_ERRORS, plain_schema, without_null
+from stream_bandit.wire.plain import PARSE_ERRORS, plain_schema, types_within, without_null
 from stream_bandit.wire.schemas import OwnSchema, Schema, own_kind_of
 
 _TICKS_PER_MS = {"timestamp-micros": 1_000, "timestamp-nanos": 1_000_000}
@@ -32,7 +32,8 @@ class Resolver:
             raise InvalidInput(f"the writer schema cannot be used: {error}") from None
         if (kind := own_kind_of(writer)) not in (None, own.kind):
             raise InvalidInput(f"the message is a record of kind {kind}, where {own.kind} is expected")
-        theirs = {field["name"]: field["type"] for field in plain["fields"]}
+        readable = bulk.with_stand_ins(plain)
+        theirs = {field["name"]: field["type"] for field in readable["fields"]}
         ours = {field["name"]: field["type"] for field in own.plain["fields"]}
         for name, field in own.fields.items():
             if name not in theirs and "default" not in field:
@@ -41,9 +42,11 @@ class Resolver:
         self._own, self._parsed = own, fastavro.parse_schema(plain)
         self._ticks = {f["name"]: ticks for f in writer["fields"] if (ticks := _ticks_per_ms(f["type"])) > 1}
         self._is_current = plain == own.plain and not self._ticks
-        self._in_bulk = bulk.can_read(plain) and all(_fits(theirs[name], ours[name]) for name in ours.keys() & theirs)
+        fits = all(_fits(theirs[name], ours[name]) for name in ours.keys() & theirs)
+        self._in_bulk = fits and bulk.can_read(readable)
         self._converts = self._in_bulk and not self._is_current
-        self._bulk = bulk.BulkReader(plain if self._converts else own.schema)
+        opaque = [f["name"] for f in plain["fields"] if f["name"] not in ours and "bytes" in types_within(f["type"])]
+        self._bulk = bulk.BulkReader(readable, opaque) if self._converts else bulk.BulkReader(own.schema)
         self._defaults = {
             name: pa.scalar(field["default"], own.arrow.field(name).type)
             for name, field in own.fields.items()

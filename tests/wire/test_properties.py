@@ -113,9 +113,9 @@ def random_type(rng, depth, in_union=False):
         return {"type": "record", "name": name, "fields": fields}
     if shape != "leaf":
         return {"type": shape, "items" if shape == "array" else "values": random_type(rng, depth - 1)}
-    rare = ["bytes", {"type": "fixed", "name": name, "size": 3}]
+    rare = ["bytes", {"type": "fixed", "name": name, "size": rng.choice([3, 4, 16])}]
     common = ["boolean", "int", "long", "float", "double", "string", {"type": "enum", "name": name, "symbols": ["A"]}]
-    return rng.choice(rare if rng.random() < 0.05 else common)
+    return rng.choice(rare if rng.random() < 0.25 else common)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -70,8 +70,10 @@ CONVERSIONS = [
 ]
 
 
-# A field of type bytes sends the whole schema down the record-by-record path.
-@pytest.mark.parametrize("extra", [{}, {"blob": "bytes"}], ids=["in bulk", "one by one"])
+# A union of string and bytes sends the whole schema down the record-by-record path.
+@pytest.mark.parametrize(
+    "extra", [{}, {"blob": "bytes"}, {"blob": ["string", "bytes"]}], ids=["in bulk", "with bytes", "one by one"]
+)
 @pytest.mark.parametrize(("name", "their_type", "written", "read"), CONVERSIONS)
 def test_a_producers_type_converts_to_ours(tmp_path, extra, name, their_type, written, read):
     schema = their_schema(**{name: their_type}, **extra)
