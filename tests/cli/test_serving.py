@@ -136,3 +136,7 @@ def test_dead_letter_is_listed_and_counts_once_it_is_re_sent(deployed, worker, f
 )
 def test_rollback_explains_what_it_cannot_do(cli, tmp_path, arguments, named):
     assert named in cli("rollback", "--database", f"sqlite:///{tmp_path}/empty.db", *arguments).error
+
+
+def test_request_that_a_worker_would_set_aside_is_refused_at_once(cli):
+    assert "NaN or infinity" in cli("request", "--number", "age=nan").error
