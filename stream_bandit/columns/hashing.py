@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,13 @@ def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
     if text.null_count:
         keys[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
     return keys, sizes
+
+
+def keys_and_sizes_of_ascii(texts: list[str]) -> tuple[Array, Array]:
+    """The same keys, without the fixed cost of building an Arrow array."""
+    offsets = np.array([0, *accumulate(map(len, texts))], np.int32)
+    offsets.setflags(write=False)
+    return _hash_slices(offsets, np.frombuffer("".join(texts).encode(), np.uint8))
 
 
 def keys_of(text: pa.StringArray | Sequence[str | None]) -> Array:

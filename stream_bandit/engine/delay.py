@@ -5,7 +5,7 @@ import numpy as np
 from stream_bandit.columns.bundle import nest, section
 from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.hashing import mix, unit_interval
-from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.key_index import KeyIndex, group_equal
 from stream_bandit.engine import gaps
 from stream_bandit.evidence import Evidence
@@ -20,6 +20,15 @@ _SAMPLE = 4096
 _MEMORY_WINDOWS = 4
 
 
+@kernel
+def _ranks(keys: Array, shown: Array, window_ms: int) -> Array:
+    """Rank ignores the delay, or the sample would favour quick clicks."""
+    ranks = np.empty(len(keys), np.int64)
+    for at in range(len(keys)):
+        ranks[at] = shown[at] + int(-np.log(-np.log(unit_interval(mix(keys[at])))) * _MEMORY_WINDOWS * window_ms)
+    return ranks
+
+
 class DelayCurve:
     """Keeps a sample of rewarded clicks that leans toward recent impressions."""
 
@@ -32,9 +41,7 @@ class DelayCurve:
         self.ages = np.full(len(LEVELS), window_ms, np.int64)  # at which each level is reached
 
     def add(self, keys: Array, ad_keys: Array, shown: Array, delay: Array) -> None:
-        # Rank ignores the delay, or the sample would favour quick clicks.
-        luck = -np.log(-np.log(unit_interval(mix(keys)))) * _MEMORY_WINDOWS * self._window_ms
-        rank = shown + luck.astype(np.int64)
+        rank = _ranks(keys, shown, self._window_ms)
         self._fresh.append({"shown": shown, "delay": delay, "rank": rank, "ad_key": ad_keys.view(np.int64)})
         self._fresh_clicks += len(keys)
 

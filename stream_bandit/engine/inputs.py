@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_of
+from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_and_sizes_of_ascii, keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Clicks, Requests
@@ -14,6 +14,7 @@ from stream_bandit.errors import InvalidInput
 
 _TEXT, _LONG, _DOUBLE, _MILLIS = pa.string(), pa.int64(), pa.float64(), pa.timestamp("ms")
 _ID_LISTS = pa.list_(_TEXT)
+_FEW = 40  # Longer lists are read faster by Arrow.
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -73,6 +74,13 @@ def _keys(name: str, value: Any, rows: int) -> Array:
     return _spread(keys_of(_arrow(name, value, _TEXT, rows)), rows)
 
 
+def _request_keys(value: Any) -> tuple[Array, Array]:
+    few = [value] if type(value) is str else value
+    if type(few) is list and len(few) <= _FEW and all(map(_is_plain_text, few)):
+        return keys_and_sizes_of_ascii(few)
+    return keys_and_sizes(_arrow("request_id", value, _TEXT, None))
+
+
 def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -> Array:
     if type(value) is int and abs(value) < 2**62:
         return _filled(rows, value, np.int64)
@@ -92,8 +100,8 @@ def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -
 
 
 def _offsets_and_span(lists: pa.ListArray) -> tuple[Array, slice]:
-    if not len(lists):
-        return np.zeros(1, np.int64), slice(0, 0)
+    if not len(lists) or not len(lists.values):
+        return np.zeros(len(lists) + 1, np.int64), slice(0, 0)
     offsets = np.frombuffer(lists.buffers()[1], np.int32, len(lists) + 1, 4 * lists.offset).astype(np.int64)
     return offsets - offsets[0], slice(int(offsets[0]), int(offsets[-1]))
 
@@ -106,12 +114,17 @@ def _present_and_values(column: pa.Array) -> tuple[Array, Array]:
     return present, np.where(present, column.to_numpy(zero_copy_only=False), 0.0)
 
 
+def _no_pairs(rows: int, dtype: type) -> tuple[Ragged, Ragged]:
+    names = Ragged.empty(rows, np.uint64)
+    return names, Ragged(names.offsets, np.empty(0, dtype))
+
+
 def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged, Ragged]:
     """Names and values, from a mapping of columns or from a column of mappings."""
-    dtype = np.uint64 if kind == _TEXT else np.float64
+    dtype = np.uint64 if kind is _TEXT else np.float64
     is_mapping = value is not None and isinstance(value, Mapping)
     if value is None or (is_mapping and not value):
-        return Ragged.empty(rows, np.uint64), Ragged.empty(rows, dtype)
+        return _no_pairs(rows, dtype)
     if is_mapping:
         width = len(value)
         names, values = np.empty(rows * width, np.uint64), np.empty(rows * width, dtype)
@@ -127,7 +140,7 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
     maps = _arrow(name, value, None if is_map else pa.map_(_TEXT, kind), rows)
     offsets, span = _offsets_and_span(maps)
     if span.start == span.stop:
-        return Ragged.empty(rows, np.uint64), Ragged.empty(rows, dtype)
+        return _no_pairs(rows, dtype)
     present, items = _present_and_values(maps.items[span])
     return Ragged(offsets, present * keys_of(maps.keys[span])), Ragged(offsets, items)
 
@@ -163,7 +176,7 @@ def requests_from(
     expires_at: Any = None,
 ) -> Requests:
     """The arguments are the fields of request.avsc. A request that expires before its own time is stale."""
-    key, id_bytes = keys_and_sizes(_arrow("request_id", request_id, _TEXT, None))
+    key, id_bytes = _request_keys(request_id)
     rows = len(key)
     times = milliseconds("time", time, rows)
     placements = _keys("placement", "default" if placement is None else placement, rows)
@@ -189,7 +202,7 @@ def requests_from(
 
 def clicks_from(request_id: Any, time: Any, ad_id: Any = None) -> Clicks:
     """The arguments are the fields of click.avsc."""
-    key, id_bytes = keys_and_sizes(_arrow("request_id", request_id, _TEXT, None))
+    key, id_bytes = _request_keys(request_id)
     rows = len(key)
     times = milliseconds("time", time, rows)
     return Clicks(key, id_bytes, times, _keys("ad_id", ad_id, rows), np.zeros(rows, np.int64))

@@ -10,6 +10,7 @@ from stream_bandit.engine.batches import Reason
 from stream_bandit.engine.eligibility import Eligibility, is_eligible
 
 _POLICY, _FLOOR, _NO_ELIGIBLE_AD = Reason.policy.value, Reason.floor.value, Reason.no_eligible_ad.value
+_COUNTED = 128
 
 
 class Odds(NamedTuple):
@@ -88,12 +89,15 @@ def draw(odds: Odds, eligibility: Eligibility, floor: float, luck: Array) -> tup
         if not count:
             continue
         if branch >= even[group]:
-            # A binary search by arithmetic: the processor could not predict its branches.
+            # A binary search ends in a plain count, which has no branches for the processor to guess wrong.
             target, entry = place * running[group, count - 1], 0
-            while count > 1:
+            while count > _COUNTED:
                 half = count >> 1
-                entry += half & -np.int64(running[group, np.uint64(entry + half - 1)] <= target)
+                entry += half * (running[group, entry + half - 1] <= target)
                 count -= half
+            start = np.uint64(entry)
+            for step in range(np.uint64(count - 1)):
+                entry += running[np.uint64(group), start + np.uint64(step)] <= target
         elif count == eligible[group]:
             entry = int(place * count)
         else:
