@@ -26,8 +26,8 @@ COVERAGE = {
     "Revenue of 5 ads, thompson, floor 0.1": (PRICED, "thompson", 0.1, ["random", "fixed:ad=ad0", "fixed:ad=ad3"]),
 }
 GAP = {
-    "5 ads": (FIVE_ADS, ["thompson", "ucb1", "con-cname"]),
-    "2 audiences": (TWO_AUDIENCES, ["thompson", "con-cname"]),
+    "5 ads": (FIVE_ADS, ["auto", "thompson", "ucb1", "con-cname"]),
+    "2 audiences": (TWO_AUDIENCES, ["auto", "thompson", "con-cname", "linucb"]),
 }
 
 

@@ -18,7 +18,8 @@ class CatalogHistory:
             self._changes.append((ad_id, latest.get(ad_id), ad))
             latest[ad_id] = ad
         self.ad_ids = list(latest)
-        ads = (ad for _, _, ad in self._changes if ad)
+        ads = [ad for _, _, ad in self._changes if ad and ad.has_rules]
+        self.has_rules = bool(ads)
         self.has_limits = any(ad.daily_budget_micros or ad.total_budget_micros or ad.max_impressions for ad in ads)
 
     def move(self, catalog: Catalog, applied: int, offset: int) -> int:

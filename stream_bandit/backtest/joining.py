@@ -15,8 +15,7 @@ from stream_bandit.engine.bandit import HOLD_MS, Bandit, Options
 from stream_bandit.engine.batches import Choices, Reason
 from stream_bandit.engine.inputs import clicks_from, requests_from
 from stream_bandit.engine.join import Journal
-
-OFFSET_BITS = 48  # A record's `order` is its partition, then its offset.
+from stream_bandit.service.journal import places_of
 
 
 def _identities(key: Array, number: Array, shard: Array) -> Array:
@@ -25,8 +24,8 @@ def _identities(key: Array, number: Array, shard: Array) -> Array:
 
 
 def _shards(records: pa.RecordBatch) -> Array:
-    shards: Array = (records["order"].to_numpy() >> OFFSET_BITS).astype(np.int16)
-    return shards
+    """A record's `order` is its receipt: its partition, then its offset."""
+    return places_of(records["order"].to_numpy())[0].astype(np.int16)
 
 
 def impressions_in(decisions: Spool) -> Iterator[pa.RecordBatch]:

@@ -15,6 +15,7 @@ from stream_bandit.engine.inputs import requests_from
 
 NEVER = np.iinfo(np.int64).max
 _SHORTEST, _LONGEST_FIRST = 4, 1024
+_MOST_CELLS = 32_000_000  # rows times ads, where rules may give each row its own set of ads
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,10 @@ def steps_of(log: Log, length: int | None = None) -> Iterator[Step]:
     ads = KeyIndex(keys_of(log.catalog.ad_ids))
     done = 0
     for block in log.blocks():
-        start = 0
+        start, is_ruled = 0, log.catalog.has_rules and "held_back" in block.schema.names
+        longest = max(1, _MOST_CELLS // len(ads)) if is_ruled else len(block)
         while start < len(block):
-            records = block.slice(start, length or max(shortest, done // 50))
+            records = block.slice(start, min(longest, length or max(shortest, done // 50)))
             serial = np.arange(done, done + len(records))
             start, done = start + len(records), done + len(records)
             if "catalog_offset" not in block.schema.names:

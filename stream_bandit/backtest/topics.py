@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stream_bandit import limits
 from stream_bandit.backtest.history import CatalogHistory
-from stream_bandit.backtest.joining import OFFSET_BITS, impressions_in, joined, rendered, rewards_of
+from stream_bandit.backtest.joining import impressions_in, joined, rendered, rewards_of
 from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_values, no_progress, notes_of
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.engine.batches import Reason
@@ -20,11 +21,11 @@ from stream_bandit.errors import InvalidInput
 from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.catalog_changes import Change, changes_in
 from stream_bandit.service.commands.reader import TopicReader
+from stream_bandit.service.journal import places_of, receipts_of
 from stream_bandit.service.topics import Cluster, check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
 
-_FURTHEST_AHEAD_MS = 86_400_000  # of Kafka's clock. Workers set aside a record that is dated later.
 _UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version", "decided_at", "epoch", "campaign_id"]
 
 
@@ -38,7 +39,7 @@ class _Topics:
 
     def _records(self, role: Role, kind: str, now_ms: int | None) -> Iterator[pa.RecordBatch]:
         with TopicReader(self._settings, role, self._partitions[role]) as reader:
-            spans, since = dict(enumerate(reader.spans())), self._period.start - _FURTHEST_AHEAD_MS
+            spans, since = dict(enumerate(reader.spans())), self._period.start - limits.MAX_AHEAD_MS
             starts = reader.offsets_at(since) if since > 0 else {}
             trimmed = {at for at, (oldest, _) in spans.items() if oldest > 0 and starts.get(at, oldest) == oldest}
             read, total = 0, sum(end - max(oldest, starts.get(at, 0)) for at, (oldest, end) in spans.items())
@@ -52,7 +53,7 @@ class _Topics:
                     self.complete_since[role] = max(oldest, self.complete_since.get(role, oldest))
                     trimmed.remove(at)
                 records = records.set_column(records.schema.get_field_index("time"), "time", times)
-                yield records.append_column("order", pa.array((partition << OFFSET_BITS) | offset))
+                yield records.append_column("order", pa.array(receipts_of(partition, offset)))
                 read += len(messages)
                 self._progress(f"Reading {role}", read, total)
             self.notes[f"Partitions of {role} that retention has emptied: {{}}."] += len(trimmed)
@@ -63,7 +64,7 @@ class _Topics:
             shown = pc.and_(drawn, records["ad_id"].is_valid())
             propensity = records["propensity"].to_numpy()
             if (bad := shown.to_numpy(zero_copy_only=False) & ~((propensity > 0) & (propensity <= 1))).any():
-                partition, offset = divmod(records["order"][int(bad.argmax())].as_py(), 1 << OFFSET_BITS)
+                partition, offset = places_of(records["order"].to_numpy()[bad.argmax()])
                 raise InvalidInput(
                     f"{self._settings.topic('decisions')}[{partition}] at offset {offset}: "
                     "the propensity must be above 0 and at most 1."

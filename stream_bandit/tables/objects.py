@@ -85,10 +85,10 @@ def chunks_of(records: Iterable[Record]) -> Iterator[Chunk]:
     while some := list(islice(records, CHUNK_ROWS // 4)):
         # Records may spell one name in several ways. The first spelling is the column's title.
         titles: dict[str, str] = {}
+        first: dict[str, str] = {}
         for spelled in dict.fromkeys(tuple(record.fields) for record in some):
             refuse_repeats(spelled)
-            for title in spelled:
-                titles.setdefault(title, next((t for t in titles if plain_name(t) == plain_name(title)), title))
+            titles.update((title, first.setdefault(plain_name(title), title)) for title in spelled)
         rows = [record.fields for record in some]
         if len(set(titles.values())) < len(titles):
             rows = [{titles[title]: value for title, value in row.items()} for row in rows]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stream_bandit import limits
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import Clicks, Requests
 from stream_bandit.engine.inputs import clicks_from, requests_from
 from stream_bandit.wire.schemas import own_schema
 
 _EARLIEST_MS = 10**11  # 1973 as milliseconds, and the year 5138 as seconds
-_FURTHEST_AHEAD_MS = 86_400_000
 _MILLIS = pa.timestamp("ms")
 
 
@@ -67,7 +67,7 @@ def time_faults(records: pa.RecordBatch, now_ms: int) -> Iterator[tuple[Array, s
     if "time" in names:
         times = records.column("time").to_numpy().view(np.int64)
         yield times < _EARLIEST_MS, "time is before 1973: it must be in milliseconds, not seconds"
-        yield times > now_ms + _FURTHEST_AHEAD_MS, "time is more than a day in the future: it must be in milliseconds"
+        yield times > now_ms + limits.MAX_AHEAD_MS, "time is more than a day in the future: it must be in milliseconds"
     if "expires_at" in names and (expiry := records.column("expires_at")).null_count < len(records):
         expiries = expiry.view(pa.int64()).fill_null(_EARLIEST_MS).to_numpy()
         yield expiries < _EARLIEST_MS, "expires_at is before 1973: it must be in milliseconds, not seconds"
