@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from stream_bandit.columns.hashing import MISSING
 from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.key_index import group_equal
 from stream_bandit.engine.rules.budgets import Budgets
@@ -46,19 +45,19 @@ def _close(first: int, last: int, ads: tuple[Array, ...], state: tuple[Array, ..
 def _accept(
     drawn: Array, users: Array, rules: tuple[Array, Array, Array], ads: tuple[Array, ...], state: tuple[Array, ...]
 ) -> tuple[Array, int]:
-    capped, limited_at, account_of = rules
+    fills_cap, limited_at, account_of = rules
     price, room, dearest, taken = ads[3], state[0], state[3], state[4]
     user, first = group_equal(users)
     stands, waits, count = np.zeros(len(drawn), np.bool_), np.zeros(len(first), np.bool_), 0
     for row, position in enumerate(drawn):
-        # Once a user is given a capped ad, their other requests wait for odds that allow for it.
+        # Once a user may have reached a cap, their other requests wait for odds that allow for it.
         if waits[user[row]]:
             continue
         stands[row] = True
         count += 1
         if position < 0:
             continue
-        waits[user[row]] = capped[position] and users[row] != MISSING
+        waits[user[row]] = fills_cap[row]
         ad = limited_at[position]
         if ad >= 0:
             account = account_of[ad]
@@ -101,10 +100,11 @@ class Allowance:
             or clicks - self._clicks > accounts
         )
 
-    def accept(self, drawn: Array, users: Array, capped: Array) -> tuple[Array, int]:
+    def accept(self, drawn: Array, users: Array, fills_cap: Array) -> tuple[Array, int]:
         """Which of the draws, given as positions, stand, and how many. They are taken from the allowance."""
         self.state["requests"][0] += len(drawn)
-        return _accept(drawn, users, (capped, self.budgets.limited_at, self.budgets.account), self._ads, self._state)
+        rules = fills_cap, self.budgets.limited_at, self.budgets.account
+        return _accept(drawn, users, rules, self._ads, self._state)
 
     def reasons(self) -> dict[int, str]:
         """What holds each closed ad back, by position."""

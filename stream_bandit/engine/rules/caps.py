@@ -4,8 +4,9 @@ import numpy as np
 
 from stream_bandit import limits
 from stream_bandit.columns.fifo import KeyedFifo, newest_in_chain, older_in_chain, take
-from stream_bandit.columns.hashing import MISSING
+from stream_bandit.columns.hashing import MISSING, mix
 from stream_bandit.columns.kernel import Array, Arrays, kernel
+from stream_bandit.columns.key_index import group_equal
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Requests
 from stream_bandit.engine.catalog import Catalog
@@ -40,6 +41,30 @@ def _reached(
     return offsets, np.array(ads, np.int32)
 
 
+@kernel
+def _may_fill(
+    chains: tuple[Array, Array, Array, int], seen_ads: Array, rules: Array, users: Array, ads: Array
+) -> Array:
+    heads, links, keys, dropped = chains
+    user, first = group_equal(users)
+    fills, last, pairs = np.zeros(len(users), np.bool_), first.copy(), users.copy()
+    for at in range(len(users)):
+        last[user[at]], pairs[at] = at, mix(users[at]) + np.uint64(ads[at] + 1)
+    pair, first = group_equal(pairs)
+    count = np.zeros(len(first), np.int64)
+    for at, ad in enumerate(ads):
+        if rules[ad, 1] == 0 or users[at] == MISSING or last[user[at]] == at:
+            continue
+        # At any time, since the user's later requests each have a window of their own.
+        row = newest_in_chain(heads, dropped, len(keys), users[at]) if first[pair[at]] == at else -1
+        while row >= 0:
+            count[pair[at]] += keys[row] == users[at] and seen_ads[row] == ad
+            row = older_in_chain(links, row)
+        count[pair[at]] += 1
+        fills[at] = count[pair[at]] >= rules[ad, 0]
+    return fills
+
+
 def needed_until(sightings: Arrays) -> Array:
     until: Array = sightings["time"] + 1000 * sightings["window_s"].astype(np.int64) + _GRACE_MS
     return until
@@ -63,6 +88,10 @@ class Sightings:
             self._zeros = np.zeros(len(self._catalog.caps), np.int64)
         seen = self._rows["ad"], self._rows["time"], self._zeros
         return Ragged(*_reached(self._rows.chains(), seen, self._catalog.caps, requests.user, requests.time))
+
+    def may_fill(self, users: Array, ads: Array) -> Array:
+        """Which of these draws, after those before it, could hold its ad back from its user's later requests."""
+        return _may_fill(self._rows.chains(), self._rows["ad"], self._catalog.caps, users, ads)
 
     def note(self, users: Array, times: Array, shards: Array, ads: Array) -> Arrays:
         """Remember those of these decisions that count toward a cap, and return them."""

@@ -24,7 +24,7 @@ from stream_bandit.engine.rules.rulebook import Rulebook
 from stream_bandit.engine.rules.treasury import Treasury
 from stream_bandit.evidence import Ledger
 
-_LEAST_ROUND = 64  # requests drawn at once after a limit has filled
+_LEAST_ROUND = 128  # requests drawn at once after a limit has filled
 
 
 class Gate:
@@ -75,7 +75,8 @@ class Gate:
             drawn = chooser.choose(chooser.eligibility(part, allowance.closed, held), context, rng)
             held_back = rules.held_back.write(allowance.closed, held)
             drawn = drawn._replace(terms=self._catalog.terms_of[drawn.ad], held_back=held_back)
-            stands, count = allowance.accept(chooser.position_of_slot[drawn.ad], part.user, rules.capped)
+            fills_cap = self.sightings.may_fill(part.user, drawn.ad) if rules.has_caps else np.zeros(len(part), bool)
+            stands, count = allowance.accept(chooser.position_of_slot[drawn.ad], part.user, fills_cap)
             drawn, rows = (drawn, slice(None)) if count == len(part) else (drawn.take(stands), stands.nonzero()[0])
             if rules.has_caps:
                 self.note_sightings(part, rows, drawn.ad)
@@ -93,5 +94,5 @@ class Gate:
                 return drawn
             choices.put(rows[stands], drawn)
             pending = np.concatenate([np.delete(rows, stands), pending[len(rows) :]])
-            size = max(_LEAST_ROUND, 4 * len(drawn.ad))
+            size = max(_LEAST_ROUND, 2 * len(drawn.ad))
         return choices
