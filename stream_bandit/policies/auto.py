@@ -22,10 +22,12 @@ from stream_bandit.policies.rates import (
     record_overlap,
 )
 
-_LEAST_FUTURE_CLICKS = 500
+# The decisions still to come are taken to be this many, plus this share of those so far.
+_LEAST_FUTURE, _FUTURE_SHARE = 100_000, 0.6
+_PENDING_WEIGHT = 2.5  # Above 1, since an answer that is on its way may make further tries needless.
 # The index lies z standard deviations above the mean, where z² = _GROWTH · ln(1 + x / _ONSET), and x is the
 # clicks still to be earned over the clicks that the estimate rests on.
-_GROWTH, _ONSET = 1.5, 20.0
+_GROWTH, _ONSET = 1.3, 35.0
 _SKEW = 0.7  # Rates have a long upper tail, so a relative bonus b is raised to b + _SKEW · b².
 
 
@@ -50,10 +52,10 @@ class Auto(Policy):
         rates, changes = forget_changed(rates, evidence.ad_keys, ever[:, EXPOSURE].sum(), memory)
         mean, context = rates.mean, rates.context
 
-        # Expect as many decisions again as there have been, or fewer where ads retire or their rates change.
-        future = ever[:, TRIES].sum() / (1 + changes + retired / evidence.ads)
-        future_clicks = (future + horizon + _LEAST_FUTURE_CLICKS / rates.prior.mean()) * mean
-        doubt = 1 / (rates.prior_clicks + rates.clicks + rates.pending * mean)
+        # What is learned lasts for fewer decisions where ads retire or their rates change.
+        earned_future = _FUTURE_SHARE * ever[:, TRIES].sum() / (1 + changes + retired / evidence.ads)
+        future_clicks = (earned_future + _LEAST_FUTURE / (1 + _FUTURE_SHARE * changes) + horizon) * mean
+        doubt = 1 / (rates.prior_clicks + rates.clicks + _PENDING_WEIGHT * rates.pending * mean)
         bonus = self._squared_bonus(doubt, future_clicks)
         by_column = np.append(future_clicks[context.ads], future_clicks.mean())
         context_bonus = self._squared_bonus(context.doubt, context.shares[:, None] * by_column)

@@ -18,7 +18,7 @@ class Policy(BaseModel, ABC):
     State lives in three places, all of which a snapshot keeps:
     - the ledger, for sums. Every worker sees them, and a rollback rewinds them;
     - `memory`, for what depends on order. It stays with the worker's shards, is empty after a change of
-      policy or a rollback, and must name ads by key, since positions change;
+      policy, outlives a rollback, and must name ads by key, since positions change;
     - the model, which is derived from those two and can be fitted again at any time.
     """
 

@@ -50,7 +50,7 @@ class Bootstrap(Policy):
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
         rates, ledger = estimate_rates(evidence, memory), evidence.ledger
         context, keys = rates.context, evidence.ad_keys
-        of_ad = self._resampled(ledger, cell_keys(keys, ANY_REQUEST), rates.clicks, np.array(rates.prior_clicks), rng)
+        of_ad = self._resampled(ledger, cell_keys(keys, ANY_REQUEST), rates.clicks, rates.prior_clicks, rng)
         features, pseudo = context.features[:, None], 1 / context.variance[:, None]
         clicks = evidence.in_context(context.ads, features)[..., CLICKS]
         of_cell = self._resampled(ledger, cell_keys(keys[context.ads], features), clicks, pseudo, rng)

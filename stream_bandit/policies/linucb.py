@@ -43,7 +43,7 @@ class LinUcb(Policy):
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
         tries, clicks, exposure = evidence.counts()
-        prior = prior_rates(
+        prior, _ = prior_rates(
             review_prior(evidence.ad_features, clicks, exposure), evidence.ad_features, clicks, exposure
         )
         noise, ads = prior.mean(), highest(tries, _MOST_ADS)

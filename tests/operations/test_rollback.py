@@ -15,9 +15,10 @@ def attacked(**settings):
     before = site.clock.now_ms()
     site.rates["a"] = 1
     site.play(10, per_s=100, candidates=["a"])
+    site.play(10, per_s=50)  # A policy that sees one rate change looks at the other ads again.
     site.rates["a"] = 0.05
     site.play(10, per_s=0)
-    assert site.play(5)["a"] > 0.8
+    assert site.play(1, per_s=50)["a"] > 0.8
     return site, before
 
 
@@ -37,10 +38,26 @@ def test_rollback_restores_the_split_and_can_be_undone(policy):
     assert site.play(10)["b"] > 0.8
 
     roll_back(site, undo)
-    assert site.play(5)["a"] > 0.8
+    assert site.play(1, per_s=50)["a"] > 0.8
     site.play(20, per_s=0)
     site.check()
     assert {len(decisions) for decisions in site.decisions().values()} == {1}
+
+
+def test_rollback_of_a_short_attack_leaves_no_change_of_rates_behind():
+    site = Site(policy="auto", rates={"a": 0.1, "b": 0.5})
+    site.mean_delay_s = 1
+    site.play(60, per_s=50)
+    site.play(10, per_s=0)
+    before = site.clock.now_ms()
+    site.rates["a"] = 1
+    site.play(12, per_s=50, candidates=["a"])
+    site.rates["a"] = 0.1
+    site.play(10, per_s=0)
+
+    roll_back(site, before)
+
+    assert site.play(2, per_s=50)["b"] > 0.9
 
 
 def test_rollback_reaches_states_whose_changes_are_gone_and_its_undoing_outlives_thinning(monkeypatch):
@@ -54,7 +71,7 @@ def test_rollback_reaches_states_whose_changes_are_gone_and_its_undoing_outlives
     assert site.play(10)["b"] > 0.8
 
     roll_back(site, undo)
-    assert site.play(5)["a"] > 0.8
+    assert site.play(1, per_s=50)["a"] > 0.8
 
 
 @pytest.mark.parametrize("restarts", [False, True])

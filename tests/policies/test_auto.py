@@ -28,6 +28,15 @@ def test_returns_to_a_poor_ad_that_has_become_the_best():
     assert curve[-1] - curve[69] < 0.03
 
 
+def test_follows_rates_that_change_gradually():
+    fading, rising = np.linspace(0.05, 0.01, STEPS), np.linspace(0.01, 0.05, STEPS)
+    world = world_of(np.column_stack([fading, rising, np.full(STEPS, 0.01)]), batch=3000)
+
+    auto, never_forgets = (regret(world, policy)[-1] for policy in ("auto", "thompson"))
+
+    assert auto < never_forgets / 2
+
+
 def test_a_new_ad_starts_from_what_its_features_predict():
     world = world_of([0.01, 0.05] * 20, [{"kind": kind} for kind in ["dull", "bright"] * 20])
     player = OurPlayer(world, "auto", floor=0)

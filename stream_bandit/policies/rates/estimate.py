@@ -26,7 +26,7 @@ class Rates:
     exposure: Array
     pending: Array  # exposure still to come from tries already made
     prior: Array
-    prior_clicks: float  # how many clicks the prior is worth
+    prior_clicks: Array  # how many clicks the prior is worth
     context: ContextLifts
 
     @property
@@ -36,7 +36,7 @@ class Rates:
 
 
 def _review_is_due(review: Arrays, totals: Array) -> bool:
-    if not review:
+    if "trait_doubts" not in review:
         return True
     return bool(review["fits"] >= _MOST_FITS or (abs(totals - review["totals"]) > _GROWTH * review["totals"]).any())
 
@@ -71,11 +71,11 @@ def estimate_rates(evidence: Evidence, memory: Arrays) -> Rates:
         review = review_prior(*_with_retired(evidence, memory, clicks, exposure))
         review["features"], review["shares"] = known_features(evidence, MOST_FEATURES)
         review.update(totals=totals, fits=np.array(0))
-    prior = prior_rates(review, evidence.ad_features, clicks, exposure)
+    prior, prior_clicks = prior_rates(review, evidence.ad_features, clicks, exposure)
     cells = Cells(evidence, review, tries, clicks, exposure, prior)
     if due:
         review.update(cells.review())
     context = cells.lifts()
     memory.update(nest(review={**review, "fits": np.array(review["fits"] + 1)}))
     remember_lifts(memory, evidence.ad_keys[context.ads], context.features, context.log_lifts)
-    return Rates(tries, clicks, exposure, pending, prior, float(1 / review["ad_variance"]), context)
+    return Rates(tries, clicks, exposure, pending, prior, prior_clicks, context)
