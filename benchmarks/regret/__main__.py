@@ -18,13 +18,6 @@ def print_table(rows):
     print(flush=True)
 
 
-def best_peer(runs, family):
-    """The name, parameters and curves of the tuned peer that does best on the reported seeds."""
-    tuned = runs.tuned_peers(family).items()
-    scored = [(name, chosen, runs.peer(family, name, chosen, report_seeds(family))) for name, chosen in tuned]
-    return min(scored, key=lambda peer: peer[2][:, -1].mean())
-
-
 def comparison(family, ours, peer):
     name, parameters, curves = peer
     ours, theirs = ours[:, -1], curves[:, -1]
@@ -76,7 +69,7 @@ def main():
         rows.append([f"`{policy}`", *(f"{curve[:, -1].mean():.2f}" for curve in curves)])
     print_table(rows)
     auto = {family: runs.ours(family, "auto", report_seeds(family)) for family in families}
-    peers = {family: best_peer(runs, family) for family in families}
+    peers = {family: runs.best_peer(family) for family in families}
     header = ["Family", "`auto`", "Best peer", "Ratio (90% interval)", "That peer"]
     print_table([header, *(comparison(family, auto[family], peers[family]) for family in families)])
     if options.plot:

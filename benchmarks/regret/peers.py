@@ -131,9 +131,9 @@ class Mabwiser(FixedWait):
 
 
 # Each peer, and the values searched for each parameter. The search starts from the first of each.
-_WAIT = {"wait": (10, 3, 30)}
+_WAIT = {"wait": (10, 1, 3, 30)}
 _VW = {"rate": (0.01, 0.003, 0.03, 0.1), "power_t": (0.5, 0), **_WAIT}
-_TRIES = {"tries": (30, 1, 300), **_WAIT}
+_TRIES = {"tries": (30, 1, 300, 1000), **_WAIT}
 PEERS = {
     "VW epsilon": (partial(Vowpal, "--epsilon"), {"explore": (0.02, 0.01, 0.05, 0.1), **_VW}),
     "VW SquareCB": (partial(Vowpal, "--squarecb --gamma_scale"), {"explore": (300, 30, 100, 1000, 3000), **_VW}),
@@ -142,7 +142,10 @@ PEERS = {
         partial(Mabwiser, LearningPolicy.UCB1),
         {"alpha": (0.05, 0.005, 0.01, 0.025, 0.1, 0.2), **_TRIES},
     ),
-    "MABWiser ε-greedy": (partial(Mabwiser, LearningPolicy.EpsilonGreedy), {"epsilon": (0.05, 0.01, 0.15), **_TRIES}),
+    "MABWiser ε-greedy": (
+        partial(Mabwiser, LearningPolicy.EpsilonGreedy),
+        {"epsilon": (0.05, 0.003, 0.01, 0.15), **_TRIES},
+    ),
     "MABWiser LinUCB": (
         partial(Mabwiser, LearningPolicy.LinUCB),
         {"alpha": (0.2, 0.05, 0.1, 0.4), "l2_lambda": (10, 1, 100), **_WAIT},

@@ -10,17 +10,19 @@ from benchmarks.regret.play import OurPlayer, play
 from benchmarks.regret.worlds import draw_world
 
 CURVE_POINTS = 20
-WORLDS = 12
-_FINALISTS = 2
+WORLDS = 48
+_SEARCH_WORLDS, _LEADERS = 5, 3
+_SEMIFINAL_WORLDS, _SEMIFINALISTS = 20, 8
+_FINALISTS = 3
 
 
-def tuning_seeds(family):
-    return range(20 if family == "headlines" else 5)
+def seeds_of(family, first, worlds):
+    """Headline tests are short, so five times as many are run."""
+    return range(first, first + worlds * (5 if family == "headlines" else 1))
 
 
 def report_seeds(family, worlds=WORLDS):
-    """Headline tests are short, so five times as many are run."""
-    return range(1000, 1000 + worlds * (5 if family == "headlines" else 1))
+    return seeds_of(family, 1000, worlds)
 
 
 class Runs:
@@ -49,22 +51,36 @@ class Runs:
             curves.append(self._known[key])
         return np.array(curves)
 
-    def _score(self, family, name, parameters):
-        return self.peer(family, name, parameters, tuning_seeds(family))[:, -1].mean()
+    def _score(self, family, setting, seeds):
+        return self.peer(family, *setting, seeds)[:, -1].mean()
 
-    def _improve(self, family, name, best, parameters):
-        for parameter in parameters:
-            choices = ({**best, parameter: value} for value in PEERS[name][1][parameter])
-            best = min(choices, key=lambda choice: self._score(family, name, choice))
-        return best
+    def _search(self, family):
+        """Settings, best first. Every peer has its first parameter tuned; the leaders then have all theirs tuned."""
+        tried = []
 
-    def tuned_peers(self, family):
-        """Every peer has its first parameter tuned. The leaders then have the others tuned, and the first again."""
+        def score(setting):
+            if setting not in tried:
+                tried.append(setting)
+            return self._score(family, setting, seeds_of(family, 0, _SEARCH_WORLDS))
+
+        def improve(name, best, parameters):
+            for parameter in parameters:
+                _, best = min(((name, {**best, parameter: value}) for value in grids[name][parameter]), key=score)
+            return name, best
+
         # With thousands of ads MABWiser's linear policies take ten times as long, for no gain on uniform choice.
         grids = {name: grid for name, (_, grid) in PEERS.items() if not (family == "large" and "Lin" in name)}
-        best = {
-            name: self._improve(family, name, {key: values[0] for key, values in grid.items()}, list(grid)[:1])
-            for name, grid in grids.items()
-        }
-        leaders = sorted(best, key=lambda name: self._score(family, name, best[name]))[:_FINALISTS]
-        return {name: self._improve(family, name, best[name], reversed(grids[name])) for name in leaders}
+        starts = [improve(name, {key: grid[key][0] for key in grid}, list(grid)[:1]) for name, grid in grids.items()]
+        for name, best in sorted(starts, key=score)[:_LEADERS]:
+            improve(name, best, reversed(grids[name]))
+        return sorted(tried, key=score)
+
+    def best_peer(self, family):
+        """A name, parameters and curves. Luck rules a few worlds, so the best settings race again on more.
+
+        The last round is on the reported worlds themselves, which favours the peer.
+        """
+        settings = self._search(family)[:_SEMIFINALISTS]
+        settings.sort(key=lambda setting: self._score(family, setting, seeds_of(family, 0, _SEMIFINAL_WORLDS)))
+        best = min(settings[:_FINALISTS], key=lambda setting: self._score(family, setting, report_seeds(family)))
+        return *best, self.peer(family, *best, report_seeds(family))
