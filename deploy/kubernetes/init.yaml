@@ -20,7 +20,7 @@ spec:
       containers:
         - name: init
           image: stream-bandit
-          args: [init, --partitions, "8"]
+          args: [init, --partitions, "8", --no-compile]
           envFrom:
             - configMapRef: {name: stream-bandit}
             - secretRef: {name: stream-bandit}

@@ -23,6 +23,9 @@ def init(
     replication_factor: Annotated[
         int | None, typer.Option(min=1, max=99, help="Of new topics. By default, the broker's.")
     ] = None,
+    compile_loops: Annotated[
+        bool, typer.Option("--compile/--no-compile", help="Also fill this machine's cache of the worker's loops.")
+    ] = True,
 ) -> None:
     """Create or upgrade the tables, and create missing topics.
 
@@ -43,7 +46,7 @@ def init(
     created = create_topics(settings, partitions, replication_factor)
     for topic in map(settings.topic, settings.roles()):
         say(f"{'Created' if topic in created else 'Found'} the topic {topic}.")
-    if settings.database:
+    if settings.database and compile_loops:
         # Otherwise the first worker would spend longer compiling than the first requests can wait.
         say("Compiling the worker's loops. Only the first time on a machine is slow.")
         warm_up(settings)

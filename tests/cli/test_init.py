@@ -26,7 +26,8 @@ def test_init_fits_new_topics_to_existing_ones_and_can_run_again(cli, admin, exi
     arguments = ("init", "--brokers", brokers, "--database", database, "--prefix", prefix, "--partitions", 2)
 
     assert cli(*arguments).out.count("Created") == 3
-    assert cli(*arguments).out.count("Found") == 5
+    again = cli(*arguments, "--no-compile").out
+    assert again.count("Found") == 5 and "Compiling" not in again
 
     sizes = check_topics(Settings(brokers=brokers, prefix=prefix))
     assert sizes == {"catalog": 1, "requests": 3, "decisions": 3, "clicks": 5, "dead-letters": 1}
