@@ -22,7 +22,7 @@ class AwaitingLease(Exception):
 class Leasing:
     def __init__(self, bandit: Bandit, clock: Clock) -> None:
         self._bandit, self._treasury, self._clock = bandit, bandit.gate.treasury, clock
-        self._claimed_at = self._awake_at = clock.elapsed_ms()
+        self._claimed_at, self._awake_at = clock.elapsed_ms(), clock.now_ms()
         self.void()
 
     def void(self) -> None:
@@ -91,8 +91,9 @@ class Leasing:
             self._leased_days, self._waiting_since = set(claim.days), None
 
     def _notice_freeze(self) -> None:
-        before, self._awake_at = self._awake_at, self._clock.elapsed_ms()
-        if self._awake_at - before >= _FROZEN_MS and self._claimed:
+        # By the wall clock, since the other stands still while a machine is suspended.
+        before, self._awake_at = self._awake_at, self._clock.now_ms()
+        if abs(self._awake_at - before) >= _FROZEN_MS and self._claimed:
             self.void()
 
     def _has_new_limits(self) -> bool:

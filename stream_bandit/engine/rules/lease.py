@@ -18,6 +18,7 @@ from stream_bandit.engine.rules.budgets import DAILY, Budgets, Outlook, meters_f
 from stream_bandit.evidence import Ledger
 
 _TURN = 3
+_MOST_DAYS = 3  # of those that requests ask for, since wrong clocks could name thousands
 
 
 class Shares(NamedTuple):
@@ -68,7 +69,8 @@ class Lease:
 
     def claim(self, budgets: Budgets, ledger: Ledger, days: set[int], outlook: Outlook) -> "LeaseClaim":
         """Call this as the ledger's changes are taken. What is held beyond a fair share is given up at once."""
-        claim = LeaseClaim(budgets, ledger, sorted(days | self.days), outlook, self.share)
+        days = days.union(sorted(self.days)[-_MOST_DAYS:])
+        claim = LeaseClaim(budgets, ledger, sorted(days), outlook, self.share)
         room, least = claim.room_and_least()
         held = self._left.under(budgets, claim.days)
         # The last few impressions cannot be split, so a worker that did not use them lets another try.
