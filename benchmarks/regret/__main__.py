@@ -18,14 +18,15 @@ def print_table(rows):
     print(flush=True)
 
 
-def comparison(family, ours, peer):
+def comparison(family, ours, unhindered, peer):
     name, parameters, curves = peer
     ours, theirs = ours[:, -1], curves[:, -1]
     resamples = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
     low, high = np.percentile(ours[resamples].mean(axis=1) / theirs[resamples].mean(axis=1), [5, 95])
     settings = ", ".join(f"{key} {value}" for key, value in parameters.items())
     ratio = f"{ours.mean() / theirs.mean():.2f} ({low:.2f} to {high:.2f})"
-    return [family, f"{ours.mean():.3f}", f"{theirs.mean():.3f}", ratio, f"{name}: {settings}"]
+    at_best = f"{unhindered[:, -1].mean() / theirs.mean():.2f}"
+    return [family, f"{ours.mean():.3f}", f"{theirs.mean():.3f}", ratio, at_best, f"{name}: {settings}"]
 
 
 def plot(path, auto, peers):
@@ -70,8 +71,10 @@ def main():
     print_table(rows)
     auto = {family: runs.ours(family, "auto", report_seeds(family)) for family in families}
     peers = {family: runs.best_peer(family) for family in families}
-    header = ["Family", "`auto`", "Best peer", "Ratio (90% interval)", "That peer"]
-    print_table([header, *(comparison(family, auto[family], peers[family]) for family in families)])
+    rows = [["Family", "`auto`", "Best peer", "Ratio (90% interval)", "With no delay or floor", "That peer"]]
+    for family in families:
+        rows.append(comparison(family, auto[family], runs.unhindered(family, report_seeds(family)), peers[family]))
+    print_table(rows)
     if options.plot:
         plot(options.plot, auto, peers)
 

@@ -1,6 +1,8 @@
 """Tunes each peer for each family on one set of seeds, and scores players on another."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +19,9 @@ _FINALISTS = 3
 
 
 def seeds_of(family, first, worlds):
-    """Headline tests are short, so five times as many are run."""
-    return range(first, first + worlds * (5 if family == "headlines" else 1))
+    """Headline tests are short, so five times as many are run. The peers are slow on large catalogs."""
+    count = {"headlines": 5 * worlds, "large": min(worlds, max(8, worlds // 2))}.get(family, worlds)
+    return range(first, first + count)
 
 
 def report_seeds(family, worlds=WORLDS):
@@ -32,13 +35,18 @@ class Runs:
         self._cache, self._upworthy = cache, upworthy
         self._known = dict(map(json.loads, cache.read_text().splitlines())) if cache.exists() else {}
 
-    def _curve(self, family, seed, make_player):
-        world = draw_world(family, seed, self._upworthy)
+    def _curve(self, family, seed, make_player, **changes):
+        world = replace(draw_world(family, seed, self._upworthy), **changes)
         return play(world, make_player(world)).reshape(CURVE_POINTS, -1)[:, -1].tolist()
 
     def ours(self, family, policy, seeds):
         """[seeds, points] regret curves."""
         return np.array([self._curve(family, seed, lambda world: OurPlayer(world, policy)) for seed in seeds])
+
+    def unhindered(self, family, seeds):
+        """The curves of `auto` with no floor and no delay: what is left is the cost of telling the ads apart."""
+        player = partial(OurPlayer, policy="auto", floor=0)
+        return np.array([self._curve(family, seed, player, median_delay_s=0) for seed in seeds])
 
     def peer(self, family, name, parameters, seeds):
         curves = []
