@@ -1,9 +1,9 @@
 """What a worker's open impressions cost: memory, database bytes, CPU as the window fills, and recovery."""
 
 import time
-import tracemalloc
 
 import numpy as np
+import psutil
 import pyarrow as pa
 
 from benchmarks.speed import report, traffic
@@ -39,7 +39,7 @@ def _first_new_decision(deployment, policy):
 
 
 def memory(_services, options):
-    """The engine alone, where every array can be counted."""
+    """The engine alone, by the growth of this process's resident memory."""
     columns = "Bytes in memory", "Bytes in a snapshot", "CPU seconds to restore"
     report.table(
         f"Open impressions in an Engine; bytes are for each, less {_FEATURE_BYTES} of features", "Open", *columns
@@ -54,16 +54,16 @@ def memory(_services, options):
             engine.decide(request_ids, 1_750_000_000_000 + 600_000 * first // count, context=context)
         return engine
 
-    Engine.restore(filled(1000).snapshot())  # Loads the kernels.
+    Engine.restore(filled(50_000).snapshot())  # Loads the kernels, and makes room for one batch's temporary arrays.
     for count in options.open:
-        tracemalloc.start()
+        before = psutil.Process().memory_info().rss
         engine = filled(count)
-        allocated, _ = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+        allocated = psutil.Process().memory_info().rss - before
         snapshot, began = engine.snapshot(), time.process_time()
         Engine.restore(snapshot)
         sizes = (report.number(size / count - _FEATURE_BYTES) for size in (allocated, len(snapshot)))
         report.row(f"{count:,}", *sizes, report.number(time.process_time() - began))
+        del engine, snapshot
 
 
 def window(services, options):

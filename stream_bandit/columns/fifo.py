@@ -1,5 +1,6 @@
 """Columns that grow at the end and expire from the front, optionally with a look-up by key."""
 
+import mmap
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,14 @@ import numpy as np
 from stream_bandit.columns.kernel import Array, Arrays, kernel
 
 _WRAP = 0xFFFFFFFF
+# malloc serves up to 32 MiB from its heap, which would keep the pages of every column that has been outgrown.
+_OWN_PAGES = range(1 << 18, 1 << 25)
+
+
+def _column(rows: int, dtype: np.dtype[Any]) -> Array:
+    if (size := rows * dtype.itemsize) in _OWN_PAGES:
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype)
+    return np.empty(rows, dtype)
 
 
 class Fifo:
@@ -41,7 +50,7 @@ class Fifo:
         if not 0.3 * self._capacity <= needed <= 0.9 * self._capacity:
             self._capacity = needed + max(needed // 4, min(needed, 65_536), 64)
         for name, old in self._columns.items():
-            new = old if len(old) == self._capacity else np.empty(self._capacity, old.dtype)
+            new = old if len(old) == self._capacity else _column(self._capacity, old.dtype)
             new[:size] = old[self._start : self._end]
             self._columns[name] = new
         self._start, self._end = 0, size

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from uuid import uuid4
 
 import numpy as np
@@ -69,6 +70,7 @@ def capture(tenure: Tenure) -> Capture:
     touched = np.union1d(evidence["ads/keys"], evidence["books/keys"])
     ad_ids = bandit.catalog.ids[bandit.catalog.index.find(touched)]
 
+    @cache  # It uses up the journal's batches, and a failed write is tried again.
     def build() -> Checkpoint:
         return Checkpoint(
             token=token,

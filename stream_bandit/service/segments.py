@@ -14,7 +14,7 @@ from stream_bandit.engine.impressions import take_impressions
 from stream_bandit.engine.rules.caps import needed_until
 from stream_bandit.engine.rules.terms import Terms
 
-_ROWS_PER_BATCH = 500_000
+_ROWS_PER_BATCH = 100_000
 _AHEAD_MS = 60_000
 
 
@@ -28,13 +28,14 @@ class Restored(NamedTuple):
 
 
 def _runs(batches: list[Arrays]) -> Iterator[Arrays]:
-    """The batches joined into fewer, each small enough to be one value in the database."""
-    start = rows = 0
-    for end, batch in enumerate(batches, 1):
-        rows += len(batch["key"])
-        if rows >= _ROWS_PER_BATCH or end == len(batches):
-            yield _joined(batches[start:end])
-            start, rows = end, 0
+    """The batches joined into fewer, of a size that is cheap to copy. Empties the list, to free them as it goes."""
+    batches.reverse()
+    while batches:
+        run, rows = [], 0
+        while batches and rows < _ROWS_PER_BATCH:
+            run.append(batches.pop())
+            rows += len(run[-1]["key"])
+        yield _joined(run)
 
 
 def _joined(batches: list[Arrays]) -> Arrays:
