@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -36,11 +35,11 @@ def _word(data: Array, start: int, size: int) -> np.uint64:
 
 
 @kernel
-def _hash_slices(offsets: Array, data: Array) -> tuple[Array, Array]:
+def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
     keys = np.empty(len(offsets) - 1, np.uint64)
     sizes = np.empty(len(keys), np.int32)
     for row in range(len(keys)):
-        start, end = offsets[row], offsets[row + 1]
+        start, end = offsets[row] + skip, offsets[row + 1]
         state = mix(np.uint64(end - start) + np.uint64(0x9E3779B97F4A7C15))
         for chunk in range(start, end, 8):
             # With a constant size, the compiler reads a whole chunk in one instruction.
@@ -61,17 +60,21 @@ def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
     # Numba would compile once more for buffers that happen to be writable.
     offsets.setflags(write=False)
     data.setflags(write=False)
-    keys, sizes = _hash_slices(offsets, data)
+    keys, sizes = _hash_slices(offsets, 0, data)
     if text.null_count:
         keys[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
     return keys, sizes
 
 
-def keys_and_sizes_of_ascii(texts: list[str]) -> tuple[Array, Array]:
-    """The same keys, without the fixed cost of building an Arrow array."""
-    offsets = np.array([0, *accumulate(map(len, texts))], np.int32)
+def keys_and_sizes_of_list(texts: list[Any]) -> tuple[Array, Array] | None:
+    """The same, at half the cost of going through Arrow. None unless all are valid strings without a NUL."""
+    try:
+        data = np.frombuffer(("\0" + "\0".join(texts) + "\0").encode(), np.uint8)
+    except (TypeError, UnicodeError):
+        return None
+    offsets = (data == 0).nonzero()[0].astype(np.int32)
     offsets.setflags(write=False)
-    return _hash_slices(offsets, np.frombuffer("".join(texts).encode(), np.uint8))
+    return _hash_slices(offsets, 1, data) if len(offsets) == len(texts) + 1 and len(data) < 2**31 else None
 
 
 def keys_of(text: pa.StringArray | Sequence[str | None]) -> Array:

@@ -127,9 +127,10 @@ def _describe(
         offsets[at + 1] = offsets[at] + feature_count[row]
     values = np.empty(offsets[-1], np.uint32)
     for at in range(len(rows)):
-        start = (first_feature[rows[at]] - dropped) & 0xFFFFFFFF
+        # Unsigned, so that Numba need not allow for indexes that count from the end.
+        start, to = np.uint64((first_feature[rows[at]] - dropped) & 0xFFFFFFFF), np.uint64(offsets[at])
         for item in range(offsets[at + 1] - offsets[at]):
-            values[offsets[at] + item] = features[start + item]
+            values[to + np.uint64(item)] = features[start + np.uint64(item)]
     return key, ad_key, propensity, offsets, values
 
 
@@ -138,20 +139,21 @@ def _exposure_changes(
     earliest: Array, latest: Array, times: Array, skew: int, first: int, old: Array, new: Array
 ) -> tuple[Array, Array]:
     rows, amounts = np.empty(len(times) - first, np.int64), np.empty(len(times) - first)
-    count = 0
+    count, change = 0, np.empty(_BLOCK)
     for block in range((first + skew) // _BLOCK, len(earliest)):
+        start, end = max(first, block * _BLOCK - skew), min(len(times), (block + 1) * _BLOCK - skew)
         crossed = False
         for level in range(len(old)):
-            low, high = min(old[level], new[level]), max(old[level], new[level])
-            crossed |= low < high and latest[block] > low and earliest[block] <= high
-        if crossed:
-            for row in range(max(first, block * _BLOCK - skew), min(len(times), (block + 1) * _BLOCK - skew)):
-                amount = 0.0
-                for level in range(len(old)):
-                    amount += STEPS[level] * (int(times[row] <= new[level]) - int(times[row] <= old[level]))
-                if amount:
-                    rows[count], amounts[count] = row, amount
-                    count += 1
+            was, now, step = old[level], new[level], STEPS[level]
+            if was != now and latest[block] > min(was, now) and earliest[block] <= max(was, now):
+                for at in range(end - start):
+                    time = times[np.uint64(start + at)]
+                    change[at] = (change[at] if crossed else 0.0) + step * (int(time <= now) - int(time <= was))
+                crossed = True
+        for at in range(end - start if crossed else 0):
+            if change[at]:
+                rows[count], amounts[count] = start + at, change[at]
+                count += 1
     return rows[:count], amounts[:count]
 
 

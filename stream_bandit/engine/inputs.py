@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_and_sizes_of_ascii, keys_of
+from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_and_sizes_of_list, keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Clicks, Requests
@@ -14,7 +14,6 @@ from stream_bandit.errors import InvalidInput
 
 _TEXT, _LONG, _DOUBLE, _MILLIS = pa.string(), pa.int64(), pa.float64(), pa.timestamp("ms")
 _ID_LISTS = pa.list_(_TEXT)
-_FEW = 40  # Longer lists are read faster by Arrow.
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -66,19 +65,18 @@ def _spread(values: Array, rows: int) -> Array:
     return values if len(values) == rows else np.repeat(values, rows)
 
 
+def _keys_and_sizes(name: str, value: Any, rows: int | None) -> tuple[Array, Array]:
+    listed = [value] if type(value) is str else value
+    found = keys_and_sizes_of_list(listed) if type(listed) is list and rows in (None, len(listed)) else None
+    return found or keys_and_sizes(_arrow(name, value, _TEXT, rows))
+
+
 def _keys(name: str, value: Any, rows: int) -> Array:
     if value is None or _is_all_null(value, rows):
         return np.zeros(rows, np.uint64)
     if _is_plain_text(value):
         return _filled(rows, key_of(value), np.uint64)
-    return _spread(keys_of(_arrow(name, value, _TEXT, rows)), rows)
-
-
-def _request_keys(value: Any) -> tuple[Array, Array]:
-    few = [value] if type(value) is str else value
-    if type(few) is list and len(few) <= _FEW and all(map(_is_plain_text, few)):
-        return keys_and_sizes_of_ascii(few)
-    return keys_and_sizes(_arrow("request_id", value, _TEXT, None))
+    return _spread(_keys_and_sizes(name, value, rows)[0], rows)
 
 
 def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -> Array:
@@ -106,10 +104,11 @@ def _offsets_and_span(lists: pa.ListArray) -> tuple[Array, slice]:
     return offsets - offsets[0], slice(int(offsets[0]), int(offsets[-1]))
 
 
-def _present_and_values(column: pa.Array) -> tuple[Array, Array]:
-    if column.type == _TEXT:
-        keys = keys_of(column)
+def _present_and_values(name: str, value: Any, kind: pa.DataType, rows: int | None) -> tuple[Array, Array]:
+    if kind is _TEXT:
+        keys, _ = _keys_and_sizes(name, value, rows)
         return keys != MISSING, keys
+    column = _arrow(name, value, kind, rows)
     present = column.is_valid().to_numpy(zero_copy_only=False)
     return present, np.where(present, column.to_numpy(zero_copy_only=False), 0.0)
 
@@ -132,7 +131,7 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
             if kind is _TEXT and _is_plain_text(column):
                 names[at::width], values[at::width] = key_of(str(feature)), key_of(column)
             else:
-                present, values[at::width] = _present_and_values(_arrow(f"{name}[{feature!r}]", column, kind, rows))
+                present, values[at::width] = _present_and_values(f"{name}[{feature!r}]", column, kind, rows)
                 names[at::width] = present * key_of(str(feature))
         offsets = np.arange(0, rows * width + 1, width)
         return Ragged(offsets, names), Ragged(offsets, values)
@@ -141,7 +140,7 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
     offsets, span = _offsets_and_span(maps)
     if span.start == span.stop:
         return _no_pairs(rows, dtype)
-    present, items = _present_and_values(maps.items[span])
+    present, items = _present_and_values(name, maps.items[span], kind, None)
     return Ragged(offsets, present * keys_of(maps.keys[span])), Ragged(offsets, items)
 
 
@@ -176,7 +175,7 @@ def requests_from(
     expires_at: Any = None,
 ) -> Requests:
     """The arguments are the fields of request.avsc. A request that expires before its own time is stale."""
-    key, id_bytes = _request_keys(request_id)
+    key, id_bytes = _keys_and_sizes("request_id", request_id, None)
     rows = len(key)
     times = milliseconds("time", time, rows)
     placements = _keys("placement", "default" if placement is None else placement, rows)
@@ -202,7 +201,7 @@ def requests_from(
 
 def clicks_from(request_id: Any, time: Any, ad_id: Any = None) -> Clicks:
     """The arguments are the fields of click.avsc."""
-    key, id_bytes = _request_keys(request_id)
+    key, id_bytes = _keys_and_sizes("request_id", request_id, None)
     rows = len(key)
     times = milliseconds("time", time, rows)
     return Clicks(key, id_bytes, times, _keys("ad_id", ad_id, rows), np.zeros(rows, np.int64))

@@ -198,3 +198,13 @@ def test_numpy_integers_name_the_same_ads_everywhere():
     out = engine.decide(np.arange(20), NOON, candidates=pa.array([0, 1, 2]), exclude=np.array([2]))
 
     assert set(out.ad_id) == {"1"}
+
+
+@pytest.mark.parametrize("ids", [["é", "漢字", "x" * 200], ["a\0b", "a", "b"], ["\0"]])
+def test_an_id_is_the_same_in_a_list_and_in_an_arrow_array(ids):
+    engine = engine_with("A")
+    engine.decide(ids, NOON)
+
+    engine.observe_clicks(pa.array(ids), NOON + 1)
+
+    assert books(engine) == {"A": (len(ids), len(ids))}
