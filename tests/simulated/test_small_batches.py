@@ -1,0 +1,50 @@
+"""What the worker does between requests that come one at a time."""
+
+from tests.simulated.deployment import Deployment
+
+
+def serving(**settings):
+    world = Deployment(shards=1, **settings)
+    world.start()
+    world.run()
+    return world, world.processes[0], world.processes[0].worker.tenure.bandit
+
+
+def test_the_policy_is_fitted_while_no_request_waits():
+    world, process, bandit = serving()
+    world.request()
+    process.step()
+
+    for _ in range(100):
+        process.step()
+        fitted = bandit.schedule.version
+        world.request()
+        process.step()
+        assert bandit.schedule.version == fitted
+
+    assert fitted > 5
+
+
+def test_an_idle_worker_stops_fitting():
+    world, _, bandit = serving(window_s=1)
+    world.request()
+    world.run()
+    fitted = bandit.schedule.version
+
+    world.run()
+
+    assert bandit.schedule.version == fitted
+
+
+def test_a_steady_trickle_of_requests_does_not_hold_up_clicks():
+    world, process, bandit = serving()
+    world.click(world.request()["request_id"])
+    process.step()
+    world.click(world.request()["request_id"])
+
+    for _ in range(10):
+        world.request()
+        world.clock.elapsed += 5
+        process.step()
+
+    assert bandit.counts["clicks"] == 2
