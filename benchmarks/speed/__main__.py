@@ -13,6 +13,7 @@ SECTIONS = {
     "worker": throughput.worker,
     "latency": latency.latency,
     "engine": calls.engine,
+    "catalog": throughput.catalog,
     "shapes": throughput.shapes,
     "codec": decoding.codec,
     "memory": window.memory,
@@ -20,7 +21,7 @@ SECTIONS = {
     "steady": window.steady,
     "commands": commands.commands,
 }
-_DEFAULT = ["worker", "latency", "engine"]
+_DEFAULT = ["worker", "latency", "engine", "catalog"]
 _WITHOUT_SERVICES = {"engine", "codec", "memory"}
 
 

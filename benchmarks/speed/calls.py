@@ -92,8 +92,8 @@ def per_cpu_second(step):
     return steps / elapsed
 
 
-def _side_by_side(one, other, size, rounds):
-    for _ in range(300):  # Compiles or loads each kernel, and fills the window.
+def _side_by_side(one, other, size, rounds, calls_before=300):
+    for _ in range(calls_before):  # Compiles or loads each kernel. Batches also fill the window.
         one()
     other()
     rates = np.array([(per_cpu_second(one), per_cpu_second(other)) for _ in range(rounds)]).T * size
@@ -109,6 +109,9 @@ def engine(_services, options):
             report.row(policy, f"{size:,}", *_side_by_side(ours(*given), mabwiser(*given), _BATCH, options.rounds))
 
     calls, ads = _calls(1, 60_000), traffic.Shape().ad_ids
-    report.table("Engine, one request a call, in requests per CPU second", "Policy", "Ours", "Vowpal Wabbit", "Ratio")
+    columns = "Policy", "Requests before", "Ours", "Vowpal Wabbit", "Ratio"
+    report.table("Engine, one request a call, in requests per CPU second", *columns)
     for policy in options.policy or ("auto", "thompson"):
-        report.row(policy, *_side_by_side(ours(policy, ads, calls, True), vowpal(ads, calls), 1, options.rounds))
+        for before in (300, 20_000):  # A new engine refits often. After 20,000 requests its window is full.
+            contenders = ours(policy, ads, calls, True), vowpal(ads, calls)
+            report.row(policy, f"{before:,}", *_side_by_side(*contenders, 1, options.rounds, before))

@@ -23,8 +23,6 @@ SHAPES = {
     "1% bad messages": Shape(bad_share=0.01),
     "64 partitions": Shape(partitions=64),
     "catalog changes every second": Shape(changing_catalog=True),
-    "1,000 ads": Shape(ads=1000),
-    "100,000 ads": Shape(ads=100_000),
 }
 
 
@@ -69,6 +67,19 @@ def worker(services, options):
     report.table("The worker", "Contender", "Requests per CPU second", "Times the MABWiser loop")
     for contender, values in rates.items():
         report.row(contender, report.spread(values), report.ratios(values, rates["mabwiser"]))
+
+
+def catalog(services, options):
+    policy, rounds = (options.policy or _POLICIES)[0], []
+    with (
+        waiting(services, Shape(ads=1000), options.requests) as small,
+        waiting(services, Shape(ads=100_000), options.requests) as large,
+    ):
+        for _ in range(options.rounds):
+            rounds.append((rate(*small, policy), rate(*large, policy)))
+    at_small, at_large = zip(*rounds, strict=True)
+    report.table("A large catalog, in requests per CPU second", "Policy", "1,000 ads", "100,000 ads", "Ratio")
+    report.row(policy, report.spread(at_small), report.spread(at_large), report.ratios(at_large, at_small))
 
 
 def shapes(services, options):
