@@ -13,7 +13,7 @@ def serving(**settings):
 def test_the_policy_is_fitted_while_no_request_waits():
     world, process, bandit = serving()
     world.request()
-    process.step()
+    world.run(seconds=1)  # The first request starts event time, which calls for a fit of its own.
 
     for _ in range(100):
         process.step()
