@@ -58,7 +58,17 @@ def contenders(eligibility: Eligibility, requests: Array, order: Array, shortlis
     ads = np.zeros((len(requests), width), np.int32)
     count, eligible = np.zeros(len(requests), np.int64), np.zeros(len(requests), np.int64)
     used_by = np.full(len(order), -1, np.int32)
-    for group, row in enumerate(requests):
+    listless = np.full(len(e.allowed), -1, np.int32)  # for each audience, a group that has no list of either kind
+    for group in range(len(requests)):
+        row = requests[group]
+        if not e.restricted[row] and e.exclude_offsets[row] == e.exclude_offsets[row + 1]:
+            same = listless[e.audience[row]]
+            if same >= 0:
+                for entry in range(width):
+                    ads[group, entry] = ads[same, entry]
+                count[group], eligible[group] = count[same], eligible[same]
+                continue
+            listless[e.audience[row]] = group
         allowed = e.allowed[e.audience[row]]
         total = e.allowed_count[e.audience[row]]
         for ad in e.exclude[e.exclude_offsets[row] : e.exclude_offsets[row + 1]]:
