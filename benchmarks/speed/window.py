@@ -16,6 +16,7 @@ from stream_bandit.wire import Codec
 _FEATURE_BYTES = 4 * (1 + Shape().features)  # The placement is a feature too.
 _CHECKPOINT_WAIT_S = 6
 _STEADY_RATE = 5000
+_BATCH = 10_000
 
 
 def _advance(process, follow, count):
@@ -40,7 +41,7 @@ def _first_new_decision(deployment, policy):
 
 def memory(_services, options):
     """The engine alone, by the growth of this process's resident memory."""
-    columns = "Bytes in memory", "Bytes in a snapshot", "CPU seconds to restore"
+    columns = "Bytes in memory", "Bytes in a snapshot", "CPU seconds to restore", "Longest call, CPU ms"
     report.table(
         f"Open impressions in an Engine; bytes are for each, less {_FEATURE_BYTES} of features", "Open", *columns
     )
@@ -49,20 +50,22 @@ def memory(_services, options):
     def filled(count):
         engine = Engine("random", seed=1)
         engine.upsert_ads(Shape().catalog())
-        for first in range(0, count, 50_000):
-            request_ids = pa.array(np.arange(first, min(count, first + 50_000)))
+        longest_s = 0
+        for first in range(0, count, _BATCH):
+            request_ids, began = pa.array(np.arange(first, min(count, first + _BATCH))), time.process_time()
             engine.decide(request_ids, 1_750_000_000_000 + 600_000 * first // count, context=context)
-        return engine
+            longest_s = max(longest_s, time.process_time() - began)
+        return engine, longest_s
 
-    Engine.restore(filled(50_000).snapshot())  # Loads the kernels, and makes room for one batch's temporary arrays.
+    Engine.restore(filled(_BATCH)[0].snapshot())  # Loads the kernels, and makes room for one batch's temporary arrays.
     for count in options.open:
         before = psutil.Process().memory_info().rss
-        engine = filled(count)
+        engine, longest_s = filled(count)
         allocated = psutil.Process().memory_info().rss - before
         snapshot, began = engine.snapshot(), time.process_time()
         Engine.restore(snapshot)
         sizes = (report.number(size / count - _FEATURE_BYTES) for size in (allocated, len(snapshot)))
-        report.row(f"{count:,}", *sizes, report.number(time.process_time() - began))
+        report.row(f"{count:,}", *sizes, *map(report.number, (time.process_time() - began, longest_s * 1000)))
         del engine, snapshot
 
 
