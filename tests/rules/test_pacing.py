@@ -97,6 +97,19 @@ def test_ad_added_late_in_an_hour_does_not_make_up_for_the_rest_of_it():
     assert by_hour[22:] == pytest.approx([100, 600], rel=0.02)
 
 
+def test_budget_raised_in_one_hour_causes_no_burst_in_the_next():
+    engine = engine_of(cpm("A", 1000, daily_budget_micros=4800, ends_at=MIDNIGHT + 8 * HOUR))
+    shown_by_hour(engine, lambda *_: 200, 0, 26 * MINUTE, MINUTE)
+    engine.upsert_ads([cpm("A", 1000, daily_budget_micros=12_000, ends_at=MIDNIGHT + 8 * HOUR)])
+    shown_by_hour(engine, lambda *_: 200, 26 * MINUTE, HOUR, MINUTE)
+
+    first, second = (
+        shown_by_hour(engine, lambda *_: 200, start, start + HOUR // 2, MINUTE)[1] for start in (HOUR, HOUR * 3 // 2)
+    )
+
+    assert first == pytest.approx(second, rel=0.15)
+
+
 def test_budget_of_a_few_impressions_lasts_the_day():
     engine = engine_of(cpm("A", 1000, daily_budget_micros=12))
 

@@ -49,7 +49,7 @@ class Pacing:
             present = _part(np.interp(now, *curve) - start, end - start)
             return allotted, present, _part(np.interp(now + leads, *curve) - start, end - start)
 
-        if self.restarts.sums[:, _OF_HOUR].max(initial=hour.start) != hour.start:
+        if (self.restarts.sums[:, _OF_HOUR] != hour.start).any():
             self.restarts = Tally(3)
         _, since, used_before = self.restarts.get(keys).T
         allotted, present, ahead = plan(since, used_before)
