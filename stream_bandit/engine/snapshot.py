@@ -65,6 +65,7 @@ def to_bytes(bandit: Bandit) -> bytes:
         "counts": dict(sorted(bandit.counts.items())),
         "follows_requests": bandit.follows_requests,
         "untaught": bandit.join.teacher.untaught,
+        "sweeps": [bandit.gate.sightings.sweep_at, bandit.gate.sightings.swept],
         "rng": bandit.rng.bit_generator.state,
     }
     return pack(arrays, notes)
@@ -81,6 +82,7 @@ def from_bytes(data: bytes) -> Bandit:
         bandit.catalog.terms.campaign_ids.update(notes["campaign_ids"])
         bandit.join.held_renders.hold(section(arrays, "held_renders"))
         bandit.gate.sightings.append(section(arrays, "sightings"))
+        bandit.gate.sightings.sweep_at, bandit.gate.sightings.swept = notes["sweeps"]
         bandit.unserved.add(section(arrays, "unserved"))
     bandit.catalog.upsert([parse_ad(record) for record in notes["ads"]])
     load_ordered_state(bandit, section(arrays, "ordered"), notes["ordered"])

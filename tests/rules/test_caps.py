@@ -2,7 +2,7 @@ import pytest
 
 from stream_bandit import Engine, limits
 from tests.engine.helpers import ids
-from tests.rules.helpers import DAY, HOUR, MIDNIGHT, cpm, engine_of, served
+from tests.rules.helpers import DAY, HOUR, MIDNIGHT, MINUTE, cpm, engine_of, served
 
 
 def test_cap_slides_outlives_the_click_window_and_spares_unknown_users():
@@ -37,3 +37,17 @@ def test_capped_ads_stop_while_their_memory_is_full(monkeypatch):
 
     # It takes a second batch to confirm that the hour has passed.
     assert batches == [{"A": 10}, {"house": 10}, {"house": 10}, {"A": 10}]
+
+
+def test_restored_engine_forgets_old_sightings_when_the_original_does():
+    lasting = [{"ad_id": name, "frequency_cap": 999, "frequency_window_s": 86_400} for name in "ABCD"]
+    engine = engine_of(*lasting, {"ad_id": "brief", "frequency_cap": 3, "frequency_window_s": 60}, policy="random")
+
+    def decide(engine, minute):
+        users = ids(1000, "u").repeat(2)
+        return engine.decide(ids(2000, f"{minute}-"), MIDNIGHT + minute * MINUTE, user_id=users).ad_id.tolist()
+
+    for minute in range(55):
+        decide(engine, minute)
+
+    assert decide(Engine.restore(engine.snapshot()), 55) == decide(engine, 55)

@@ -76,7 +76,7 @@ class Sightings:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._rows = KeyedFifo(_COLUMNS)
-        self._sweep_at, self._swept = _FIRST_SWEEP, 0
+        self.sweep_at, self.swept = _FIRST_SWEEP, 0
         self._zeros = np.zeros(0, np.int64)  # by slot, for the kernel to count in
 
     def __len__(self) -> int:
@@ -108,13 +108,13 @@ class Sightings:
     def make_room(self, count: int, now: int) -> bool:
         """Forget what no window holds any longer. False if memory is full all the same."""
         full = len(self) + count > limits.MAX_SIGHTINGS
-        if len(self) >= self._sweep_at or (full and abs(now - self._swept) > _GRACE_MS):
-            self._swept, times = now, self._rows["time"]
+        if len(self) >= self.sweep_at or (full and abs(now - self.swept) > _GRACE_MS):
+            self.swept, times = now, self._rows["time"]
             # A long burst of wrong clocks can carry `now` away. A full memory gains no witnesses, though.
             if not full:
                 now = min(now, int(np.quantile(times, 1 - 1 / _WITNESSES, method="lower")))
             self.keep(needed_until(self.contents()) > now)
-            self._sweep_at = max(_FIRST_SWEEP, len(self) * 3 // 2)
+            self.sweep_at = max(_FIRST_SWEEP, len(self) * 3 // 2)
         return len(self) + count <= limits.MAX_SIGHTINGS
 
     def contents(self) -> Arrays:
