@@ -6,6 +6,8 @@ import numpy as np
 
 from benchmarks.regret.play import OurPlayer, play
 from benchmarks.regret.worlds import World
+from stream_bandit import Engine
+from tests.engine.helpers import ids
 
 STEPS = 100
 
@@ -26,6 +28,29 @@ def test_returns_to_a_poor_ad_that_has_become_the_best():
 
     # Uniform choice adds 0.3 over these steps.
     assert curve[-1] - curve[69] < 0.03
+
+
+def test_a_pause_does_not_bring_back_a_rate_that_was_forgotten():
+    engine, luck, rates = Engine("auto", window_s=5, seed=1), np.random.default_rng(1), {"a": 0.1, "b": 0.05, "c": 0.03}
+    engine.upsert_ads({"ad_id": ad} for ad in rates)
+
+    def share_of_a(steps):
+        shares = []
+        for step in steps:
+            names, now = ids(1000, f"{step}-"), 1_750_000_000_000 + step * 10_000
+            ads = engine.decide(names, now).ad_id
+            engine.observe_clicks(names[luck.random(len(names)) < [rates[ad] for ad in ads]], now + 100)
+            shares.append(np.mean(ads == "a"))
+        return np.mean(shares)
+
+    share_of_a(range(100))
+    rates["a"] = 0.01
+    share_of_a(range(100, 140))
+    engine.upsert_ads([{"ad_id": "a", "active": False}])
+    share_of_a(range(140, 150))
+    engine.upsert_ads([{"ad_id": "a"}])
+
+    assert share_of_a(range(150, 155)) < 0.4
 
 
 def test_follows_rates_that_change_gradually():

@@ -33,22 +33,26 @@ def _add_moment(past: Arrays, ad_keys: Array, rates: Rates, now: float) -> Array
     totals = np.stack([rates.clicks[ads], rates.exposure[ads]])
     # An ad that was not being followed is taken to have earned all its totals just now.
     earlier = np.pad(past["totals"], ((0, 0), (0, 0), (0, 1)))[..., places(past["ads"], ad_keys[ads])]
-    history, times = np.concatenate([earlier, totals[:, None]], axis=1), np.append(past["times"], now)
+    # The ads that left last keep their history, or one that was only paused would return with its stale rate.
+    paused = np.flatnonzero(places(ad_keys, past["ads"]) < 0)[:_MOST_ADS]
+    resting = np.pad(past["totals"][..., paused], ((0, 0), (0, 1), (0, 0)), "edge")
+    history = np.concatenate([np.concatenate([earlier, totals[:, None]], axis=1), resting], axis=2)
+    times = np.append(past["times"], now)
     if len(times) > _MOMENTS:
         crowded = 1 + np.argmin((times[2:] - times[:-2]) / (now - times[:-2]) ** 0.7)
         history, times = np.delete(history, crowded, axis=1), np.delete(times, crowded)
     prior, prior_clicks = rates.prior[ads], rates.prior_clicks[ads]
     # Totals are blurred by clicks that are early or late, so a short stretch with many pending counts for less.
-    got, exposed = np.maximum(np.diff(history, axis=1), 0)
+    got, exposed = np.maximum(np.diff(history[..., : len(ads)], axis=1), 0)
     due = exposed * prior
     trust = say(np.maximum(got, due), (_BLUR * rates.pending.sum() / np.diff(times)[:, None]) ** 2)
     shape, expected, changes = present_rates(times, got * trust, due * trust, prior_clicks)
     kept = np.stack([shape - prior_clicks, (expected - prior_clicks) / prior])
     return {
-        "ads": ad_keys[ads],
+        "ads": np.append(ad_keys[ads], past["ads"][paused]),
         "times": times,
         "totals": history,
-        "forgotten": totals - kept,
+        "forgotten": np.hstack([totals - kept, past["forgotten"][:, paused]]),
         "changes": np.array(changes),
     }
 
