@@ -19,6 +19,7 @@ SHAPES = {
     "4 numbers too": Shape(numbers=4),
     "all ad rules": Shape(rules=True),
     "renders on": Shape(settings={"renders": True}),
+    "all ad rules, with renders": Shape(rules=True, settings={"renders": True}),
     "Confluent framing, 3 versions mixed": Shape(registry=True),
     "1% bad messages": Shape(bad_share=0.01),
     "64 partitions": Shape(partitions=64),
