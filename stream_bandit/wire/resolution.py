@@ -91,6 +91,8 @@ class Resolver:
         return records
 
     def _conform(self, records: pa.RecordBatch) -> pa.RecordBatch:
+        if not len(records):  # Arrow cannot repeat a list or a map no times.
+            return pa.RecordBatch.from_pylist([], schema=self._own.arrow)
         written = dict(zip(records.schema.names, records.columns, strict=True))
         columns = []
         for field in self._own.arrow:

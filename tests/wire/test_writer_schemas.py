@@ -85,6 +85,10 @@ def test_a_producers_type_converts_to_ours(tmp_path, extra, name, their_type, wr
     assert (decoded.rows.tolist(), len(requests)) == ([0, 2], 2)
     assert codec.decode_record("request", message) == to_dicts(decoded.records)[0]
 
+    decoded, requests = codec.requests([message[:-1]], NOW)
+
+    assert (len(decoded.rejected), len(requests)) == (1, 0)
+
 
 @pytest.mark.parametrize(
     ("name", "their_type", "good", "bad", "cause"),
