@@ -3,7 +3,7 @@
 from concurrent.futures import Executor, Future
 
 from stream_bandit.service.broker import BrokerUnavailable, Extent, TopicMissing
-from stream_bandit.service.tenure import Surroundings
+from stream_bandit.service.surroundings import Surroundings
 from stream_bandit.settings import Role
 
 _EVERY_MS = 1000

@@ -6,51 +6,34 @@ All of it can be rebuilt from the checkpoints and the decisions topic, so on any
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from stream_bandit import limits, wire
-from stream_bandit.columns.kernel import Array
-from stream_bandit.columns.key_index import last_rows
+from stream_bandit import limits
 from stream_bandit.engine.bandit import Bandit, Options
-from stream_bandit.engine.batches import REASON_NAMES, Requests
 from stream_bandit.engine.clock import BEFORE_TIME
 from stream_bandit.evidence import rollbacks
 from stream_bandit.service.answered import Answered
-from stream_bandit.service.broker import Broker, Clock, Extent, Messages
+from stream_bandit.service.broker import Extent, Messages
 from stream_bandit.service.catalog_feed import CatalogFeed
 from stream_bandit.service.click_feed import ClickFeed
 from stream_bandit.service.event_feed import EventFeed
 from stream_bandit.service.feed import Feed
 from stream_bandit.service.journal import CheckpointJournal
-from stream_bandit.service.key_check import KeyCheck
 from stream_bandit.service.leasing import AwaitingLease, Leasing
-from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import Position
 from stream_bandit.service.render_feed import RenderFeed
-from stream_bandit.service.replies import Replies
+from stream_bandit.service.responder import Responder
+from stream_bandit.service.surroundings import Surroundings
 from stream_bandit.service.watermark import Watermark
-from stream_bandit.settings import Role, Settings
+from stream_bandit.settings import Role
 from stream_bandit.store import News
 
 _ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
 _LEASE_WAIT_S = 0.002
 _EVENTS_EVERY_MS = 25  # between small batches of requests: a read of one click costs about as much as of hundreds
 _BUSY_MS = 1000  # For this long after a request, more are expected.
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What outlives a tenure."""
-
-    settings: Settings
-    broker: Broker
-    codec: wire.Codec
-    clock: Clock
-    monitor: Monitor
 
 
 class Tenure:
@@ -62,10 +45,9 @@ class Tenure:
         bandit.advance(BEFORE_TIME)
         self.journal = bandit.join.journal = CheckpointJournal()
         self.outbox = Outbox(settings, broker, bandit.counts, around.monitor)
-        self.replies = Replies(broker, codec, self.outbox, around.monitor)
         self.answered = Answered()
         self.leasing = Leasing(bandit, clock)
-        self._key_check = KeyCheck(settings.topic("requests"))
+        self._responder = Responder(around, bandit, self.outbox, self.answered, self.leasing)
         self.epochs: dict[int, int] = {}
         self.positions: dict[int, Position] = {}
         self.extents: dict[Role, Extent] = {}
@@ -165,56 +147,8 @@ class Tenure:
             feed.close()
 
     def _answer(self, messages: Messages) -> None:
-        around, bandit = self.around, self.bandit
         self.catalog.pump()  # Ads may have changed during the wait for these requests.
-        now = around.clock.now_ms()
-        decoded, requests = around.codec.requests(messages.values, now)
-        records, rows = decoded.records, decoded.rows
-        requests.shard = messages.partitions[rows].astype(np.int16)
-        if len(self.answered):
-            new = np.flatnonzero(~self.answered.has(requests.shard, messages.offsets[rows], requests.key))
-            records, rows, requests = records.take(new), rows[new], requests.take(new)
-        if len(rows):
-            produced_at = messages.timestamps()[rows]
-            self._mark_stale(requests, records, produced_at, now)
-            if bandit.catalog.ruled:
-                self.leasing.require(requests.time[~requests.stale])
-                self._check_keys(messages, rows, requests, records)
-            choices = bandit.decide(requests)
-            epochs = np.zeros(max(self.epochs) + 1, np.int64)
-            epochs[list(self.epochs)] = list(self.epochs.values())
-            decisions = wire.decision_records(
-                records,
-                ad_id=bandit.catalog.ids[choices.ad],
-                propensity=choices.propensity,
-                reason=REASON_NAMES[choices.reason],
-                policy=around.settings.policy,
-                model_version=bandit.schedule.version,
-                decided_at=now,
-                epoch=epochs[requests.shard],
-                request_offset=messages.offsets[rows],
-                catalog_offset=self.catalog.applied,
-                **wire.rule_columns(choices, bandit.catalog.terms),
-            )
-            keys = records["request_id"].view(pa.binary()).to_pylist()
-            self.outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
-            self.replies.follow(decisions, len(self.extents["replies"].ends) if "replies" in self.extents else 0)
-            around.monitor.answered(choices, around.clock.now_ms() - produced_at[produced_at >= 0])
-            latest = {shard: int(requests.time[row]) for shard, row in last_rows(requests.shard).items()}
-            if not requests.stale.all():
-                self.watermark.served(latest, around.clock.elapsed_ms())
-        bandit.counts["tombstones"] += len(messages) - len(decoded.rows) - len(decoded.rejected)
-        self.outbox.set_aside("requests", messages, decoded.rejected)
-        self._last_batch, self._answered_at = len(messages), around.clock.elapsed_ms()
-
-    def _check_keys(self, messages: Messages, rows: Array, requests: Requests, records: pa.RecordBatch) -> None:
-        rules, now = self.bandit.current_chooser().rules, self.around.clock.elapsed_ms()
-        if rules and rules.capped.any() and len(self.extents["requests"].ends) > 1:
-            unkeyed = self._key_check.count_unkeyed(messages, rows, requests.user, records["user_id"], now)
-            self.bandit.counts["unkeyed_requests"] += unkeyed
-
-    def _mark_stale(self, requests: Requests, records: pa.RecordBatch, produced_at: Array, now: int) -> None:
-        if deadline_ms := self.around.settings.deadline_s * 1000:
-            requests.stale |= (produced_at >= 0) & (produced_at < now - deadline_ms)
-        if (expiry := records["expires_at"]).null_count < len(expiry):
-            requests.stale |= expiry.cast(pa.int64()).fill_null(now).to_numpy() < now
+        latest = self._responder.answer(messages, self.epochs, self.extents, self.catalog.applied)
+        self._last_batch, self._answered_at = len(messages), self.around.clock.elapsed_ms()
+        if latest:
+            self.watermark.served(latest, self._answered_at)

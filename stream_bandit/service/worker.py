@@ -16,8 +16,9 @@ from stream_bandit.service.broker import Broker, BrokerUnavailable, Clock, Syste
 from stream_bandit.service.checkpointer import Checkpointer
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.position import Resumption
+from stream_bandit.service.surroundings import Surroundings
 from stream_bandit.service.surveyor import Surveyor
-from stream_bandit.service.tenure import Surroundings, Tenure
+from stream_bandit.service.tenure import Tenure
 from stream_bandit.settings import Settings
 from stream_bandit.store import Fenced, Store, StoreUnavailable
 

@@ -1,0 +1,17 @@
+"""What outlives a tenure."""
+
+from dataclasses import dataclass
+
+from stream_bandit import wire
+from stream_bandit.service.broker import Broker, Clock
+from stream_bandit.service.monitoring.monitor import Monitor
+from stream_bandit.settings import Settings
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    settings: Settings
+    broker: Broker
+    codec: wire.Codec
+    clock: Clock
+    monitor: Monitor
