@@ -79,16 +79,18 @@ def to_segments(
     now: int,
 ) -> list[tuple[int, int, bytes]]:
     """Each segment's shard, newest time and bytes. Ads are stored by key, since slots differ between workers."""
-    parts: list[tuple[tuple[int, bool], str, Arrays]] = []
-    for batch in _runs(impressions):
-        batch["ad"] = ad_keys[batch["ad"]]
-        for place, rows in _rows_by_segment(batch, shards, now):
-            parts.append((place, "impressions", take_impressions(batch, rows)))
-    for kind, batches in (("marks", marks), ("unserved", unserved)):
-        for batch in _runs(batches):
-            parts += [(place, kind, take(batch, rows)) for place, rows in _rows_by_segment(batch, shards, now)]
+
+    def parts() -> Iterator[tuple[tuple[int, bool], str, Arrays]]:
+        for batch in _runs(impressions):
+            batch["ad"] = ad_keys[batch["ad"]]
+            for place, rows in _rows_by_segment(batch, shards, now):
+                yield place, "impressions", take_impressions(batch, rows)
+        for kind, batches in (("marks", marks), ("unserved", unserved)):
+            for batch in _runs(batches):
+                yield from ((place, kind, take(batch, rows)) for place, rows in _rows_by_segment(batch, shards, now))
+
     bundles: dict[tuple[int, bool], list[dict[str, Arrays]]] = {}
-    for place, kind, part in parts:
+    for place, kind, part in parts():
         own = bundles.setdefault(place, [{}])
         if kind in own[-1]:
             own.append({})
@@ -103,8 +105,8 @@ def to_segments(
 
     for (shard, _), own in bundles.items():
         newest = max(int(part["time"].max()) for bundle in own for part in bundle.values() if "time" in part)
-        for bundle in own:
-            add(shard, newest, bundle)
+        while own:  # Each is freed once packed, so that a checkpoint is in memory only once.
+            add(shard, newest, own.pop(0))
     # Frequency caps outlast the click window, so these have segments of their own, dated by when they can go.
     for batch in _runs(sightings):
         batch["ad"] = ad_keys[batch["ad"]]
