@@ -2,14 +2,14 @@
 
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
-from stream_bandit.service.broker import TopicMissing
+from stream_bandit.service.broker import BrokerUnavailable, TopicMissing
 from stream_bandit.service.kafka import KafkaBroker
 from stream_bandit.service.topics import create_topics
 from stream_bandit.settings import Settings
@@ -128,8 +128,13 @@ def test_an_offset_that_does_not_exist_is_reported_and_never_reset(broker):
 def test_a_deleted_topic_is_named(cluster, broker):
     cluster.delete_clicks()
 
+    def survey_again():
+        # While a topic is being deleted its partitions have no leader, and a worker too just asks again.
+        with suppress(BrokerUnavailable):
+            broker.survey()
+
     with pytest.raises(TopicMissing, match="clicks"):
-        until(lambda: not broker.survey())
+        until(survey_again)
 
 
 class Member:
