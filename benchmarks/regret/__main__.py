@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.regret.published import published_table
-from benchmarks.regret.tuning import CURVE_POINTS, WORLDS, Runs, report_seeds
+from benchmarks.regret.tuning import CURVE_POINTS, Runs, report_seeds
 from benchmarks.regret.worlds import SIMULATED
 from stream_bandit.policies import POLICIES
 
@@ -47,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.regret", description=__doc__)
     parser.add_argument("--policy", action="append", help="beside auto; repeatable (default: every one that learns)")
     parser.add_argument("--family", action="append", choices=[*SIMULATED, "headlines"], help="(default: all)")
-    parser.add_argument("--worlds", type=int, default=WORLDS, help="for each family, in the table of all policies")
+    parser.add_argument("--worlds", type=int, default=8, help="for each family, in the table of all policies")
     parser.add_argument("--upworthy", type=Path, help="CSV of test,arm,impressions,clicks, for the headlines family")
     parser.add_argument("--cache", type=Path, default=Path(".regret-peers.jsonl"), help="keeps the peers' runs")
     parser.add_argument("--plot", type=Path, help="where to write the plot")
