@@ -14,6 +14,11 @@ from stream_bandit.wire import Codec, framing
 from stream_bandit.wire.schemas import own_schema
 
 _BATCH = 10_000
+_EXTRA_FIELDS = {
+    "string": ("string", b"\x02x"),
+    "bytes": ("bytes", b"\x02\xff"),
+    "string or bytes": (["string", "bytes"], b"\x02\x02\xff"),  # read record by record
+}
 
 
 def codec(_services, options):
@@ -21,12 +26,12 @@ def codec(_services, options):
     good = Codec().encode("request", traffic.requests(traffic.Shape(), rng, np.full(_BATCH, 1_750_000_000_000)))
     batches, paths = {"our schema": good}, []
     with tempfile.TemporaryDirectory() as folder:
-        for extra, value in (("string", b"\x02x"), ("bytes", b"\x02\xff")):
+        for name, (extra, value) in _EXTRA_FIELDS.items():
             schema = {"type": "record", "name": "AdCall", "fields": [*ours["fields"], {"name": "x", "type": extra}]}
-            paths.append(Path(folder, extra))
+            paths.append(Path(folder, name))
             paths[-1].write_text(json.dumps(schema))
             header = framing.single_object_header(schema)
-            batches[f"a producer's, with a `{extra}` field"] = [header + m[len(header) :] + value for m in good]
+            batches[f"a producer's, with a {name} field"] = [header + m[len(header) :] + value for m in good]
         decoder = Codec(writer_schemas=paths)
     for share in (0.01, 1):
         batches[f"{share:.0%} bad messages"] = [damaged(m, rng) if rng.random() < share else m for m in good]
