@@ -32,6 +32,21 @@ def _padded(offsets: Array, values: Array, rows: Array) -> Array:
     return matrix
 
 
+@kernel
+def _grouped(groups: Array, count: int, values: Array) -> tuple[Array, Array]:
+    offsets = np.zeros(count + 2, np.int64)
+    for at, group in enumerate(groups):
+        offsets[group + 2] += values[at] >= 0
+    for group in range(count):
+        offsets[group + 2] += offsets[group + 1]
+    ordered = np.empty(offsets[-1], np.int32)
+    for at, group in enumerate(groups):
+        if values[at] >= 0:
+            ordered[offsets[group + 1]] = values[at]
+            offsets[group + 1] += 1
+    return offsets[:-1], ordered
+
+
 class Ragged(NamedTuple):
     offsets: Array  # int64, from 0, one more than there are rows
     values: Array
@@ -45,6 +60,11 @@ class Ragged(NamedTuple):
         offsets = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
         return cls(offsets, values)
+
+    @classmethod
+    def grouped(cls, groups: Array, count: int, values: Array) -> "Ragged":
+        """A row of int32 values for each of `count` groups. Negative values are left out."""
+        return cls(*_grouped(groups, count, values))
 
     @property
     def lengths(self) -> Array:

@@ -19,7 +19,6 @@ from stream_bandit.engine.rules.accounts import (
     SHOWN_COST,
 )
 from stream_bandit.engine.rules.stated import ALWAYS, METERS
-from stream_bandit.engine.rules.targeting import grouped
 
 DAILY = 2  # among the METERS
 _LEAST_RENDERED = 0.25  # A lower share of decisions is more likely a render topic that lags.
@@ -83,7 +82,7 @@ class Budgets:
         self.positions = np.flatnonzero(found >= 0)
         self.account, limited = found[self.positions], slots[self.positions]
         numbers = np.arange(len(limited), dtype=np.int32)
-        self.members = Ragged(*grouped(self.account.astype(np.int32), len(index), numbers))
+        self.members = Ragged.grouped(self.account.astype(np.int32), len(index), numbers)
         self.limited_at = np.full(len(slots), -1)  # by position
         self.limited_at[self.positions] = numbers
         self.click_price = terms.click_price[catalog.terms_of[limited]].astype(float)

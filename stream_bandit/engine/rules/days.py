@@ -11,7 +11,7 @@ from stream_bandit.columns.kernel import Array, kernel
 
 HOUR_MS = 3_600_000
 _QUARTER_HOUR = 900_000  # Every zone's midnight falls on one.
-_YEAR_9000 = 221_845_392_000_000
+YEAR_9000 = 221_845_392_000_000
 
 
 def known_zone(name: str) -> str:
@@ -34,7 +34,7 @@ class Hour(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _hour_of(quarter: int, zone: ZoneInfo) -> Hour:
-    moment = min(max(quarter * _QUARTER_HOUR, 0), _YEAR_9000)
+    moment = min(max(quarter * _QUARTER_HOUR, 0), YEAR_9000)
     day = datetime.fromtimestamp(moment // 1000, zone).toordinal()
     midnights = (datetime.combine(date.fromordinal(day + later), time(), zone) for later in range(2))
     day_start, day_end = (int(midnight.timestamp()) * 1000 for midnight in midnights)

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from stream_bandit.engine.rules.days import YEAR_9000
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_YEAR_9000 = 221_845_392_000_000
 _AMBIGUOUS = "is ambiguous: give a date, time and offset, such as 2025-07-01T00:00:00Z, or epoch milliseconds"
 
 
@@ -59,6 +60,6 @@ def lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Instant = Annotated[int, Field(ge=0, le=_YEAR_9000), BeforeValidator(_instant)]
+Instant = Annotated[int, Field(ge=0, le=YEAR_9000), BeforeValidator(_instant)]
 # A thousand times the most must fit in 64 bits, since prices are kept in thousandths of a micro.
 Amount = Annotated[int, Field(ge=0, le=9 * 10**15), BeforeValidator(_whole)]

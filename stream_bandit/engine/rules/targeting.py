@@ -11,22 +11,6 @@ from stream_bandit.engine.rules.stated import PLACEMENT, StatedRules, pair_key
 
 
 @kernel
-def grouped(groups: Array, count: int, values: Array) -> tuple[Array, Array]:
-    """The offsets and values of a Ragged with a row for each group. Negative values are left out."""
-    offsets = np.zeros(count + 2, np.int64)
-    for at, group in enumerate(groups):
-        offsets[group + 2] += values[at] >= 0
-    for group in range(count):
-        offsets[group + 2] += offsets[group + 1]
-    ordered = np.empty(offsets[-1], np.int32)
-    for at, group in enumerate(groups):
-        if values[at] >= 0:
-            ordered[offsets[group + 1]] = values[at]
-            offsets[group + 1] += 1
-    return offsets[:-1], ordered
-
-
-@kernel
 def _match(
     requests: tuple[Array, Array, Array, Array, Array], known: tuple[Array, Array, Array, Array], placement: np.uint64
 ) -> tuple[Array, Array]:
@@ -86,7 +70,7 @@ class Targeting:
         flights = stated.flights[slots].T.copy()
         self._rules = stated.conditions[slots], flights[0], flights[1]
         self._era_starts, self._pairs = np.sort(flights, axis=None), stated.pairs
-        self._takers = Ragged(*grouped(stated.listed_pairs, len(stated.pairs), position_of_slot[stated.listed_slots]))
+        self._takers = Ragged.grouped(stated.listed_pairs, len(stated.pairs), position_of_slot[stated.listed_slots])
 
     def match(self, requests: Requests) -> tuple[Array, Array]:
         """A key for each request's kind, and the pairs that `allow` needs."""
