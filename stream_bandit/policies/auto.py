@@ -24,6 +24,7 @@ from stream_bandit.policies.rates import (
 
 # The decisions still to come are taken to be this many, plus this share of those so far.
 _LEAST_FUTURE, _FUTURE_SHARE = 100_000, 0.6
+_LOST_PER_CHANGE = 0.6  # how fast changes of rate shorten the first of those
 _PENDING_WEIGHT = 2.5  # Above 1, since an answer that is on its way may make further tries needless.
 # The index lies z standard deviations above the mean, where z² = _GROWTH · ln(1 + x / _ONSET), and x is the
 # clicks still to be earned over the clicks that the estimate rests on.
@@ -54,7 +55,7 @@ class Auto(Policy):
 
         # What is learned lasts for fewer decisions where ads retire or their rates change.
         earned_future = _FUTURE_SHARE * ever[:, TRIES].sum() / (1 + changes + retired / evidence.ads)
-        future_clicks = (earned_future + _LEAST_FUTURE / (1 + _FUTURE_SHARE * changes) + horizon) * mean
+        future_clicks = (earned_future + _LEAST_FUTURE / (1 + _LOST_PER_CHANGE * changes) + horizon) * mean
         doubt = 1 / (rates.prior_clicks + rates.clicks + _PENDING_WEIGHT * rates.pending * mean)
         bonus = self._squared_bonus(doubt, future_clicks)
         by_column = np.append(future_clicks[context.ads], future_clicks.mean())

@@ -36,7 +36,7 @@ class Rates:
 
 
 def _review_is_due(review: Arrays, totals: Array) -> bool:
-    if "trait_doubts" not in review:
+    if "trait_doubts" not in review:  # There is none, or it was stored without them.
         return True
     return bool(review["fits"] >= _MOST_FITS or (abs(totals - review["totals"]) > _GROWTH * review["totals"]).any())
 
