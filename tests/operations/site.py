@@ -6,7 +6,10 @@ from collections import Counter
 import numpy as np
 
 import stream_bandit
+from tests.alarms import alarms
 from tests.simulated.deployment import Deployment
+
+__all__ = ["Site", "alarms", "events"]
 
 
 class Site(Deployment):
@@ -54,9 +57,3 @@ class Site(Deployment):
 
 def events(logs, name):
     return [entry for entry in logs if entry["event"] == name]
-
-
-def alarms(logs):
-    """Such as ["+clicks_late", "-clicks_late"]."""
-    signs = {"alarm_raised": "+", "alarm_cleared": "-"}
-    return [signs[entry["event"]] + entry["alarm"] for entry in logs if entry["event"] in signs]

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.operations.site import Site, alarms, events
+from stream_bandit.service.monitoring.outages import KINDS
+from tests.alarms import alarms, raised_and_cleared
+from tests.operations.site import Site, events
 
 
 def test_an_hour_of_healthy_traffic_raises_nothing(logs):
@@ -112,11 +114,11 @@ def test_checkpoints_failing(logs):
     site = Site()
     site.flaky_store.is_up = False
     site.play(40)
-    assert alarms(logs) == ["+checkpoints_failing"]
+    assert alarms(logs) == ["+database_unavailable", "+checkpoints_failing"]
 
     site.flaky_store.is_up = True
     site.play(20)
-    assert alarms(logs) == ["+checkpoints_failing", "-checkpoints_failing"]
+    assert alarms(logs)[2:] == ["-database_unavailable", "-checkpoints_failing"]
 
 
 def test_dead_letters_rising(logs):
@@ -142,3 +144,44 @@ def test_nothing_eligible(logs):
     site.put_ad("a")
     site.play(20)
     assert alarms(logs) == ["+nothing_eligible", "-nothing_eligible"]
+
+
+def test_an_outage_shorter_than_a_summary_period_is_logged_summarised_and_counted(logs):
+    site = Site(summary_s=30)
+    site.cluster.is_up = False
+    site.run(2)
+    site.cluster.is_up = True
+    site.run(60)
+
+    assert alarms(logs) == ["+kafka_unavailable", "-kafka_unavailable"]
+    assert len(events(logs, "kafka_unavailable")) == len(events(logs, "kafka_recovered")) == 1
+    assert [summary["alarms"] for summary in events(logs, "summary")] == [["kafka_unavailable"], []]
+    [counter] = [metric for metric in site.processes[0].worker.monitor.collect() if "alarms_raised" in metric.name]
+    assert {sample.labels["name"]: sample.value for sample in counter.samples if sample.value} == {
+        "kafka_unavailable": 1
+    }
+
+
+@pytest.mark.parametrize("part", KINDS)
+def test_every_part_has_an_alarm_that_gives_the_reported_cause(logs, part):
+    site = Site(workers=0)
+    monitor = site.start().worker.monitor
+    monitor.failing(part, "Some reason.")
+    site.clock.elapsed += 60_000
+    monitor.working(part)
+    site.run()
+
+    assert raised_and_cleared(logs, KINDS[part].alarm)
+    assert events(logs, "alarm_raised")[0]["detail"] == "Some reason."
+
+
+def test_a_part_that_fails_now_and_then_raises_one_alarm_which_ends_by_itself(logs):
+    site = Site()
+    monitor = site.processes[0].worker.monitor
+    for _ in range(5):
+        monitor.working("replies")
+        monitor.failing("replies", "Too large.")
+        site.run(1)
+    site.run(40)
+
+    assert alarms(logs) == ["+replies_refused", "-replies_refused"]

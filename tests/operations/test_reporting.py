@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 METRIC_NAMES = {
     name
-    for metric in metrics.metrics_of(Vitals(0), ())
+    for metric in metrics.metrics_of(Vitals(0), (), dict.fromkeys(ADVICE, 0))
     for name in [sample.name for sample in metric.samples] or [metric.name]
 }
 

@@ -1,5 +1,6 @@
 """Conditions that need a person. Each is logged once when it starts, and once when it ends."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,50 @@ ADVICE = {
     "nothing_eligible": (
         "Almost no request gets an ad: the catalog is empty, or its ads are paused or ruled out.",
         "Check `stream-bandit ads list`, the budgets in `stream-bandit status`, and the requests' candidates.",
+    ),
+    "kafka_unavailable": (
+        "Kafka is not answering, so requests wait.",
+        "Check the brokers, and the librdkafka events in this log. The worker retries by itself.",
+    ),
+    "database_unavailable": (
+        "The database is not answering. Ads are served, but nothing is stored and no shard can change hands.",
+        "Check the database. The worker retries by itself.",
+    ),
+    "registry_unavailable": (
+        "The schema registry is not answering, or refuses the credentials. Messages that need it wait.",
+        "Check the registry, --registry and --registry-config. The worker retries by itself.",
+    ),
+    "partitions_unavailable": (
+        "The requests topic has more partitions than the decisions topic, and the extra ones are not served.",
+        "Add partitions to the decisions topic.",
+    ),
+    "database_rewound": (
+        "The database has lost checkpoints that it had accepted, as after a failover or a restored backup.",
+        "The workers rebuild what was lost from Kafka by themselves. Check why the database went back.",
+    ),
+    "recovery_slow": (
+        "The worker is still recovering its shards, and their requests wait.",
+        "Let it finish: a restart begins the recovery again. Recoveries are short while checkpoints succeed.",
+    ),
+    "rebuilding_state": (
+        "The worker's state may differ from the decisions topic, so it is being rebuilt from the last checkpoint.",
+        "Nothing, if it clears. If it keeps coming back, fix the cause that the rebuilding event names.",
+    ),
+    "decisions_refused": (
+        "Kafka refuses to store decisions, so requests are not answered.",
+        "Check the decisions topic's ACLs, in-sync replicas and max.message.bytes. `stream-bandit init` checks it too.",
+    ),
+    "replies_refused": (
+        "Kafka refuses replies, so ad servers that wait for them get no answer. The decisions are still counted.",
+        "Check the replies topic's ACLs and settings.",
+    ),
+    "dead_letters_refused": (
+        "Kafka refuses dead letters, so unusable messages are counted and logged, but not kept.",
+        "Check the dead-letters topic's ACLs and settings.",
+    ),
+    "forwards_refused": (
+        "Kafka refuses the requests that workers forward to the partition of their right key.",
+        "Let the workers write to the requests topic, or key each request as the ad server's guide says.",
     ),
 }
 _UNMATCHED = ("orphan", "all_mismatched")  # of the whole deployment, and known only to the owner of shard 0
@@ -103,6 +148,8 @@ def _verdict(raises: bool, clears: bool) -> bool | None:
 class Alarms:
     def __init__(self, settings: Settings) -> None:
         self.raised: dict[str, int] = {}  # since when
+        self.times_raised = dict.fromkeys(ADVICE, 0)
+        self._unreported: set[str] = set()
         self._overdue_s = max(10, 5 * settings.checkpoint_s)
         self._last = Vitals(0)
         self._credited_when_paused = 0
@@ -136,10 +183,20 @@ class Alarms:
             verdicts = {name: (False, {}) for name in verdicts}
         age_s = now.checkpoint_age_s
         verdicts["checkpoints_failing"] = age_s > self._overdue_s, {"checkpoint_age_s": round(age_s, 1)}
+        self.apply(verdicts, now.at_ms)
 
+    def apply(self, verdicts: Mapping[str, tuple[bool | None, dict[str, Any]]], now_ms: int) -> None:
+        """Raise each alarm whose verdict is True and clear each whose verdict is False, unless it already is."""
         for name, (verdict, evidence) in verdicts.items():
             if verdict and name not in self.raised:
-                self.raised[name] = now.at_ms
+                self.raised[name] = now_ms
+                self.times_raised[name] += 1
+                self._unreported.add(name)
                 log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **evidence)
             elif verdict is False and name in self.raised:
-                log.warning("alarm_cleared", alarm=name, after_s=round((now.at_ms - self.raised.pop(name)) / 1000))
+                log.warning("alarm_cleared", alarm=name, after_s=round((now_ms - self.raised.pop(name)) / 1000))
+
+    def report(self) -> list[str]:
+        """List the alarms that are up, and those that came and went since the last report."""
+        names, self._unreported = self._unreported | self.raised.keys(), set()
+        return sorted(names)

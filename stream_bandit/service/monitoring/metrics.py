@@ -13,7 +13,7 @@ _PREFIX = "stream_bandit_"
 _Family = CounterMetricFamily | GaugeMetricFamily
 
 
-def metrics_of(vitals: Vitals, raised: Collection[str]) -> Iterator[Metric]:
+def metrics_of(vitals: Vitals, raised: Collection[str], times_raised: Mapping[str, int]) -> Iterator[Metric]:
     counts = vitals.counts
     yield _by(CounterMetricFamily, "decisions", "Decisions written.", "reason", {r: counts[r] for r in REASONS})
     yield _by(CounterMetricFamily, "clicks", "Clicks joined.", "outcome", {o: counts[o] for o in CLICK_OUTCOMES})
@@ -28,6 +28,7 @@ def metrics_of(vitals: Vitals, raised: Collection[str]) -> Iterator[Metric]:
     yield _by(GaugeMetricFamily, "lag_messages", "Messages not yet read.", "topic", vitals.lag)
     yield _by(GaugeMetricFamily, "click_delay_seconds", "How long clicks take.", "quantile", vitals.click_delays_s)
     yield _by(GaugeMetricFamily, "alarm", "1 while an alarm is raised.", "name", {a: a in raised for a in ADVICE})
+    yield _by(CounterMetricFamily, "alarms_raised", "Times that an alarm was raised.", "name", times_raised)
     for name, meaning, value in (
         ("open_impressions", "Impressions kept for their clicks.", vitals.open_impressions),
         ("checkpoint_age_seconds", "Since the last checkpoint.", vitals.checkpoint_age_s),

@@ -16,6 +16,7 @@ from stream_bandit.service.monitoring.alarms import Alarms
 from stream_bandit.service.monitoring.click_watch import ClickWatch
 from stream_bandit.service.monitoring.metrics import metrics_of
 from stream_bandit.service.monitoring.orphans import OrphanCounter
+from stream_bandit.service.monitoring.outages import KINDS, Outages
 from stream_bandit.service.monitoring.summary import Leaders, summary_of
 from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, SHOWN, Vitals
 from stream_bandit.settings import Settings
@@ -54,7 +55,7 @@ class Monitor:
         self._watch: _Watch | None = None
         self._orphans: OrphanCounter | None = None
         self._logged: set[str] = set()
-        self._failing: frozenset[str] = frozenset()
+        self._outages = Outages()
         self._has_its_shards = False
 
     def answered(self, choices: Choices, latency_ms: Array) -> None:
@@ -79,19 +80,22 @@ class Monitor:
         self.working("database")
 
     def failing(self, part: str, cause: Exception | str) -> None:
-        """`part` is "kafka", "database", "registry" or "partitions". The worker keeps trying."""
+        """Report that a part, one of `outages.KINDS`, is not working. This raises its alarm; repeats are harmless."""
+        now = self._clock.elapsed_ms()
         self._counts["checkpoint_failures"] += part == "database"
-        if part not in self._failing:
-            self._failing |= {part}
-            log.error(f"{part}_unavailable", cause=str(cause))
+        self._outages.begin(part, str(cause), now)
+        self._alarms.apply(self._outages.verdicts(now), now)
 
     def working(self, part: str) -> None:
-        if part in self._failing:
-            self._failing -= {part}
-            log.info(f"{part}_recovered")
+        """Report that a part works. This is cheap enough to call after every success."""
+        if part in self._outages.failing:
+            now = self._clock.elapsed_ms()
+            self._outages.end(part, now)
+            self._alarms.apply(self._outages.verdicts(now), now)
 
     def step(self, tenure: "Tenure | None", has_its_shards: bool) -> None:
         self._stepped_at, self._has_its_shards = self._clock.elapsed_ms(), has_its_shards
+        self._alarms.apply(self._outages.verdicts(self._stepped_at), self._stepped_at)
         if self._stepped_at - self._summarised.at_ms >= self._settings.summary_s * 1000:
             self.summarise(tenure)
         elif self._stepped_at - self._vitals.at_ms >= _READING_MS:
@@ -105,7 +109,7 @@ class Monitor:
             shards=sorted(tenure.epochs) if tenure else [],
             **summary_of(self._summarised, self._vitals),
             leading_ads=self._watch.leaders.take() if self._watch else [],
-            alarms=sorted(self._alarms.raised),
+            alarms=self._alarms.report(),
         )
         self._summarised = self._vitals
         self._logged.clear()
@@ -113,13 +117,13 @@ class Monitor:
             self._orphans.ask()
 
     def collect(self) -> Iterable[Metric]:
-        return metrics_of(self._vitals, self._alarms.raised)
+        return metrics_of(self._vitals, self._alarms.raised, self._alarms.times_raised)
 
     def why_not_alive(self) -> str | None:
         return self._stalled(_DEAD_MS)
 
     def why_not_ready(self) -> str | None:
-        if failing := sorted(self._failing - {"database"}):  # Ads are served without the database.
+        if failing := sorted(part for part in self._outages.failing if KINDS[part].stops_serving):
             return f"unavailable: {', '.join(failing)}"
         return self._stalled(_STALLED_MS) if self._has_its_shards else "joining the group, or recovering shards"
 
@@ -137,7 +141,7 @@ class Monitor:
         now = self._clock.elapsed_ms()
         if tenure is None or self._watch is None or self._watch.tenure is not tenure:
             self._watch = _Watch(tenure) if tenure else None
-            if "database" not in self._failing:
+            if "database" not in self._outages.failing:
                 self._checkpointed_at = now  # There was nothing to store until now.
         self._count_orphans(tenure, now)
         state = {} if self._watch is None else self._follow(self._watch)
