@@ -5,7 +5,7 @@ with Kafka() as kafka, Postgres() as postgres:
 """
 
 from tests.services.kafka import Kafka
-from tests.services.postgres import Postgres
+from tests.services.postgres import PgBouncer, Postgres
 from tests.services.server import NotInstalled
 
-__all__ = ["Kafka", "NotInstalled", "Postgres"]
+__all__ = ["Kafka", "NotInstalled", "PgBouncer", "Postgres"]
