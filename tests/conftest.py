@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.deployment import Deployment
-from tests.services import Kafka, NotInstalled, Postgres
+from tests.services import Kafka, KafkaCluster, NotInstalled, Postgres
 
-SERVICES = {"kafka", "postgres", "brokers", "database"}
+SERVICES = {"kafka", "kafka_cluster", "postgres", "brokers", "database"}
 
 
 def pytest_collection_modifyitems(items):
@@ -33,6 +33,18 @@ def serve(server_type):
 def kafka():
     """A broker of this test run's own, which a test may stop if it starts it again."""
     yield from serve(Kafka)
+
+
+@pytest.fixture(scope="session")
+def _three_brokers():
+    yield from serve(KafkaCluster)
+
+
+@pytest.fixture
+def kafka_cluster(_three_brokers):
+    """Three brokers, all in sync. A test may leave some of them down."""
+    _three_brokers.heal()
+    return _three_brokers
 
 
 @pytest.fixture(scope="session")

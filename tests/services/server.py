@@ -1,4 +1,4 @@
-"""What the two servers share: a scratch directory, a process, and a wait until it answers."""
+"""What the servers share: a scratch directory, a process, and a wait until it answers."""
 
 import random
 import shutil
@@ -13,6 +13,7 @@ from pathlib import Path
 
 HOST = "127.0.0.1"
 PATIENCE_S = 180
+_PORTS_GIVEN = set()  # A cluster chooses all of its ports before it listens on any.
 
 
 class NotInstalled(Exception):
@@ -36,12 +37,15 @@ def free_ports(count):
     """Ports below the range given to outgoing connections, so that they are still free at a restart."""
     ports = []
     for port in random.SystemRandom().sample(range(20_000, 32_000), 1000):
+        if port in _PORTS_GIVEN:
+            continue
         with socket.socket() as listener:
             try:
                 listener.bind((HOST, port))
             except OSError:
                 continue
         ports.append(port)
+        _PORTS_GIVEN.add(port)
         if len(ports) == count:
             return ports
     raise RuntimeError("No free port on loopback")
@@ -68,9 +72,7 @@ class Server(ABC):
 
     def __enter__(self):
         with ExitStack() as cleanup:
-            self.directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stream-bandit-")))
-            cleanup.callback(self.crash)
-            self._prepare()
+            cleanup.enter_context(self.prepared())
             self.start()
             self._cleanup = cleanup.pop_all()
         return self
@@ -78,13 +80,34 @@ class Server(ABC):
     def __exit__(self, *_):
         self._cleanup.close()
 
+    @contextmanager
+    def prepared(self):
+        """Make the server ready to start. Afterwards, end its process and delete its data."""
+        with tempfile.TemporaryDirectory(prefix="stream-bandit-") as directory:
+            self.directory = Path(directory)
+            try:
+                self._prepare()
+                yield
+            finally:
+                self.crash()
+
+    @property
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
+
     def start(self):
-        log = self.directory / "server.log"
-        with log.open("ab") as output:
+        self.launch()
+        self.wait_until_up()
+
+    def launch(self):
+        with (self.directory / "server.log").open("ab") as output:
             self.process = self._launch(stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    def wait_until_up(self):
+        log = self.directory / "server.log"
         deadline = time.monotonic() + PATIENCE_S
         while not self._answers():
-            if self.process.poll() is not None or time.monotonic() > deadline:
+            if not self.is_running or time.monotonic() > deadline:
                 raise RuntimeError(f"{type(self).__name__} did not start:\n{log.read_text()[-4000:]}")
             time.sleep(0.1)
 
