@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import cache
 from itertools import repeat
 from pathlib import Path
@@ -18,7 +19,7 @@ from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
 from stream_bandit.wire import bulk, framing, single
 from stream_bandit.wire.records import clicks_of, requests_of, time_faults
-from stream_bandit.wire.registry import Registry
+from stream_bandit.wire.registry import Backoff, Registry
 from stream_bandit.wire.resolution import Resolver
 from stream_bandit.wire.schemas import ROLE_OF_KIND, own_schema, read_schema_file
 from stream_bandit.wire.writers import Writers
@@ -54,17 +55,22 @@ class Codec:
         writer_schemas: Iterable[Path] = (),
         bare_schemas: Mapping[str, Path] | None = None,
     ) -> None:
-        """`topics` (needed to write with a registry) and `bare_schemas` are by record kind."""
-        self._registry, self._topics = registry, topics or {}
+        """`topics` (needed with a registry) and `bare_schemas` are by record kind."""
+        self._registry = registry
+        self._subjects = {kind: f"{topic}-value" for kind, topic in (topics or {}).items()}
         bare = {kind: read_schema_file(path) for kind, path in (bare_schemas or {}).items()}
-        self._writers = Writers(registry, map(read_schema_file, writer_schemas), bare)
+        self._writers = Writers(registry, self._subjects, map(read_schema_file, writer_schemas), bare)
         self._headers: dict[str, bytes] = {}
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
+    def from_settings(
+        cls, settings: Settings, elapsed_ms: Callable[[], int] | None = None, executor: Executor | None = None
+    ) -> Self:
+        """A worker passes its clock and its executor, which time and run the retries of failed registry calls."""
+        backoff = Backoff(elapsed_ms, executor)
         roles: dict[str, Any] = ROLE_OF_KIND
         return cls(
-            Registry(settings.registry, settings.registry_config) if settings.registry else None,
+            Registry(settings.registry, settings.registry_config, backoff) if settings.registry else None,
             {kind: settings.topic(role) for kind, role in roles.items()},
             settings.writer_schemas,
             {kind: settings.bare_schemas[role] for kind, role in roles.items() if role in settings.bare_schemas},
@@ -77,7 +83,7 @@ class Codec:
             if self._registry is None or self._writers.takes_bare(kind):
                 self._headers[kind] = framing.single_object_header(own.schema)
             else:
-                schema_id = self._registry.register(f"{self._topics[kind]}-value", own.text)
+                schema_id = self._registry.register(self._subjects[kind], own.text)
                 self._headers[kind] = framing.confluent_header(schema_id)
         return self._headers[kind]
 

@@ -15,8 +15,14 @@ _REFUSAL_S = 10  # A flood with one unknown id asks the registry once, and an id
 
 
 class Writers:
-    def __init__(self, registry: Registry | None, extra: Iterable[Schema], bare: Mapping[str, Schema]) -> None:
-        self._registry = registry
+    def __init__(
+        self,
+        registry: Registry | None,
+        subjects: Mapping[str, str],
+        extra: Iterable[Schema],
+        bare: Mapping[str, Schema],
+    ) -> None:
+        self._registry, self._subjects = registry, subjects
         schemas = (*extra, *released_schemas())
         self._by_header = {header: schema for schema in schemas for header in framing.single_object_headers(schema)}
         self._bare = {kind: Resolver(own_schema(kind), schema) for kind, schema in bare.items()}
@@ -38,13 +44,13 @@ class Writers:
             if refusal := self._refusals.get(key):
                 raise InvalidInput(refusal)
             try:
-                self._resolvers[key] = Resolver(own_schema(kind), self._schema(header))
+                self._resolvers[key] = Resolver(own_schema(kind), self._schema(kind, header))
             except InvalidInput as error:
                 self._refusals[key] = str(error)
                 raise
         return self._resolvers[key], len(header)
 
-    def _schema(self, header: bytes) -> Schema:
+    def _schema(self, kind: str, header: bytes) -> Schema:
         if header in self._by_header:
             return self._by_header[header]
         if header.startswith(framing.SINGLE_OBJECT):
@@ -54,4 +60,4 @@ class Writers:
         schema_id = int.from_bytes(header[1:], signed=True)
         if schema_id <= 0:
             raise InvalidInput(f"{schema_id} is not a possible schema id")
-        return self._registry.schema(schema_id)
+        return self._registry.schema(schema_id, self._subjects[kind])

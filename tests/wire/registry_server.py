@@ -4,7 +4,7 @@ import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 
 def _error(code):
@@ -19,11 +19,16 @@ class RegistryServer:
         self.user_info = None  # "name:password" turns on basic authentication
         self.failure = None  # a status and a body with which to answer everything, or "hang up"
         self.refuse_writes = None  # an error code
+        self.retry_after = None  # a header to send with every answer
+        self.forbidden_ids = set()
+        self.contexts = {}  # the entry of each id under a subject in a context, such as (":.east:clicks-value", 1)
+        self.filters_by_subject = False  # whether an id is found only under its own subjects, when one is given
         registry = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                registry.calls.append((self.command, unquote(urlsplit(self.path).path).strip("/")))
                 if registry.failure == "hang up":
                     return
                 status, body = registry.failure or registry._answer(self, json.loads(sent) if sent else None)
@@ -31,6 +36,8 @@ class RegistryServer:
                 self.send_response(status)
                 self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")
                 self.send_header("Content-Length", str(len(payload)))
+                if registry.retry_after:
+                    self.send_header("Retry-After", registry.retry_after)
                 self.end_headers()
                 self.wfile.write(payload)
 
@@ -71,15 +78,29 @@ class RegistryServer:
         schema_id = self.subjects[subject][version - 1]
         return 200, {**self.schemas[schema_id - 1], "subject": subject, "version": version, "id": schema_id}
 
+    def _by_id(self, schema_id, subject):
+        """Confluent's order: the subject in the default context, then in the others, then the id alone."""
+        if schema_id in self.forbidden_ids:
+            return _error(40301)
+        if subject and schema_id not in self.subjects.get(subject, ()):
+            for (name, number), entry in self.contexts.items():
+                if name.endswith(f":{subject}") and number == schema_id:
+                    return 200, {**entry, "subject": name}
+            if self.filters_by_subject:
+                return _error(40403)
+        return (200, self.schemas[schema_id - 1]) if 0 < schema_id <= len(self.schemas) else _error(40403)
+
     def _answer(self, request, entry):
         path = [unquote(part) for part in urlsplit(request.path).path.strip("/").split("/")]
-        self.calls.append((request.command, "/".join(path)))
         expected = self.user_info and "Basic " + base64.b64encode(self.user_info.encode()).decode()
         if expected and request.headers.get("Authorization") != expected:
             return _error(401)
         match request.command, path:
             case "GET", ["schemas", "ids", number]:
-                return (200, self.schemas[int(number) - 1]) if 0 < int(number) <= len(self.schemas) else _error(40403)
+                return self._by_id(int(number), *parse_qs(urlsplit(request.path).query).get("subject", [None]))
+            case "GET", ["subjects", subject, "versions", _] if subject.startswith(":."):
+                [entry] = [entry for (name, _), entry in self.contexts.items() if name == subject]
+                return 200, {**entry, "subject": subject}
             case "GET", ["subjects", subject, "versions", version]:
                 return self._version(subject, int(version)) if subject in self.subjects else _error(40401)
             case "POST", ["subjects", subject, "versions"]:

@@ -3,6 +3,9 @@
 import datetime
 import io
 import json
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import avro.io
 import avro.schema
@@ -15,6 +18,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from stream_bandit import InvalidInput, encode
 from stream_bandit.settings import Settings
 from stream_bandit.wire import Codec, RegistryUnavailable, decision_records, to_dicts
+from tests.simulated.process import Background
 from tests.wire.producers import NOW, bare, published, their_schema
 from tests.wire.registry_server import RegistryServer
 
@@ -29,8 +33,13 @@ def registry():
 
 
 @pytest.fixture
-def codec(registry):
-    return Codec.from_settings(Settings(registry=registry.url))
+def clock():
+    return SimpleNamespace(ms=0)
+
+
+@pytest.fixture
+def codec(registry, clock):
+    return Codec.from_settings(Settings(registry=registry.url), lambda: clock.ms)
 
 
 @pytest.fixture
@@ -103,12 +112,13 @@ def test_a_schema_is_fetched_once_and_then_outlives_the_registry(registry, codec
     ],
     ids=str,
 )
-def test_a_failing_registry_rejects_nothing_and_the_batch_can_be_repeated(registry, codec, message, failure):
+def test_a_failing_registry_rejects_nothing_and_the_batch_can_be_repeated(registry, codec, message, failure, clock):
     registry.failure = failure
     with pytest.raises(RegistryUnavailable):
         codec.decode("request", [message])
 
     registry.failure = None
+    clock.ms += 1000
     assert codec.decode("request", [message]).rows.tolist() == [0]
 
 
@@ -119,7 +129,118 @@ def test_an_id_that_the_registry_does_not_have_is_rejected_and_not_asked_for_aga
         decoded = codec.decode("request", [unknown, message, unknown])
 
     assert decoded.rejected == [(index, "the registry has no schema with id 99") for index in (0, 2)]
-    assert registry.calls.count(("GET", "schemas/ids/99")) == 1
+    assert registry.calls.count(("GET", "schemas/ids/99")) == 2  # with the subject, then without
+
+
+def fails(codec, message, kind="request"):
+    with pytest.raises(RegistryUnavailable) as raised:
+        codec.decode(kind, [message])
+    return str(raised.value)
+
+
+def test_a_forbidden_id_is_rejected_and_its_batch_mates_are_read(registry, codec, message):
+    codec.prepare("decision")
+    secret = registry.add("payroll-value", their_schema(salary="int")) + b"anything"
+    registry.forbidden_ids = {3}
+
+    decoded = codec.decode("request", [secret, message])
+    calls = len(registry.calls)
+    codec.decode("request", [secret])
+
+    assert decoded.rejected == [(0, "the registry forbids reading schema 3 (HTTP 403)")]
+    assert decoded.rows.tolist() == [1]
+    assert len(registry.calls) == calls
+
+
+def test_credentials_that_stop_working_for_everything_reject_nothing(registry, codec, message, clock):
+    codec.prepare("decision")
+    registry.failure = 403, {"error_code": 40301, "message": "denied"}
+    for clock.ms in range(0, 30_000, 5000):
+        assert "credentials" in fails(codec, message)
+
+    registry.failure = None
+    clock.ms += 5000
+    assert codec.decode("request", [message]).rows.tolist() == [0]
+
+
+def test_retries_back_off_and_one_failing_id_does_not_hold_up_another(registry, codec, message, clock):
+    registry.schemas.append({"schema": ""})
+    for clock.ms in range(0, 60_000, 50):
+        fails(codec, b"\0\0\0\0\2")
+
+    assert len(registry.calls) == 16  # after 0.25, 0.5, 1, 2 and 4 s, then every 5 s
+    assert codec.decode("request", [message]).rows.tolist() == [0]
+
+
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_retry_after_holds_back_every_call(registry, codec, message, clock, form):
+    registry.failure = 429, {"error_code": 42901, "message": "slow down"}
+    registry.retry_after = "120" if form == "seconds" else formatdate(time.time() + 120, usegmt=True)
+    assert "429" in fails(codec, message)
+    registry.failure = None
+
+    clock.ms = 60_000
+    fails(codec, message)
+    fails(codec, message, "click")
+    assert len(registry.calls) == 1
+
+    clock.ms = 121_000
+    assert codec.decode("request", [message]).rows.tolist() == [0]
+
+
+def test_a_worker_s_retries_run_off_its_own_thread(registry, message, clock):
+    background = Background()
+    codec = Codec.from_settings(Settings(registry=registry.url), lambda: clock.ms, background)
+    registry.failure = "hang up"
+    fails(codec, message)
+    registry.failure = None
+
+    for clock.ms in (1000, 60_000):
+        fails(codec, message)
+    assert (len(registry.calls), len(background.jobs)) == (1, 1)
+
+    background.run()
+    assert codec.decode("request", [message]).rows.tolist() == [0]
+
+
+def test_an_id_and_its_references_are_found_in_the_context_of_the_topic_s_subject(registry, codec):
+    def slots(*symbols):
+        return {"type": "enum", "name": "com.example.Slot", "symbols": symbols}
+
+    header = registry.add("Slot", slots("of_the_default_context"))
+    registry.contexts = {
+        (":.east:ads.requests-value", 1): {
+            "schema": json.dumps(their_schema(placement="Slot")),
+            "references": [{"name": "com.example.Slot", "subject": "Slot", "version": 1}],
+        },
+        (":.east:Slot", 2): {"schema": json.dumps(slots("top"))},
+    }
+
+    decoded = codec.decode("request", [header + bare(their_schema(), REQUEST) + b"\x00"])
+
+    assert [record["placement"] for record in to_dicts(decoded.records)] == ["top"]
+
+
+def test_a_subject_may_be_named_after_the_record(registry, codec):
+    registry.filters_by_subject = True
+    message = registry.add("com.example.PageView", their_schema()) + bare(their_schema(), REQUEST)
+
+    assert codec.decode("request", [message]).rows.tolist() == [0]
+
+
+def test_a_schema_whose_reference_is_gone_is_rejected(registry, codec):
+    references = [{"name": "com.example.Slot", "subject": "gone", "version": 1}]
+    header = registry.add("ads.requests-value", their_schema(placement="Slot"), references=references)
+
+    assert codec.decode("request", [header]).rejected == [(0, "schema 1 refers to one that the registry lacks")]
+
+
+def test_max_retries_reaches_the_client(registry):
+    registry.failure = 503, {"error_code": 50301, "message": "starting"}
+    config = {"max.retries": 2, "retries.wait.ms": 1}
+
+    assert "503" in fails(Codec.from_settings(Settings(registry=registry.url, registry_config=config)), b"\0\0\0\0\1")
+    assert len(registry.calls) == 3
 
 
 def test_a_schema_that_is_not_avro_is_named(registry, codec):

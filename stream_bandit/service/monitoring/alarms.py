@@ -64,6 +64,10 @@ ADVICE = {
         "The database has lost checkpoints that it had accepted, as after a failover or a restored backup.",
         "The workers rebuild what was lost from Kafka by themselves. Check why the database went back.",
     ),
+    "model_change_lost": (
+        "A rollback or a warm start was among the commits that the database lost.",
+        "Run it again. The detail says which it was.",
+    ),
     "recovery_slow": (
         "The worker is still recovering its shards, and their requests wait.",
         "Let it finish: a restart begins the recovery again. Recoveries are short while checkpoints succeed.",

@@ -23,6 +23,7 @@ KINDS = {
     "registry": _Kind("registry_unavailable", stops_serving=True),
     "partitions": _Kind("partitions_unavailable", stops_serving=True),
     "rewind": _Kind("database_rewound"),
+    "model_change": _Kind("model_change_lost", ends_after_s=3600),
     "recovery": _Kind("recovery_slow", normal_for_s=30),
     "rebuild": _Kind("rebuilding_state"),
     "decisions": _Kind("decisions_refused", stops_serving=True),
