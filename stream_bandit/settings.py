@@ -55,6 +55,10 @@ class Settings(Options):
     batch_size: int = Field(default=10_000, ge=1, le=1_000_000, description="The most messages handled at once.")
     skip_lost_offsets: bool = Field(default=False, description="Go on when retention has removed unread messages.")
     replies: bool = Field(default=False, description="Answer on the replies topic too, where a request asks for it.")
+    partitioner: Literal["auto", "murmur2", "crc32", "fnv1a", "off"] = Field(
+        default="auto",
+        description="Which partition a request belongs in. auto follows your producers; off forwards nothing.",
+    )
     metrics_port: int | None = Field(
         default=None, ge=1, le=65_535, description="Serve /metrics, /healthz and /readyz on this port."
     )

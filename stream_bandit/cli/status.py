@@ -13,7 +13,10 @@ from stream_bandit.store import Store
 
 _ALWAYS_SHOWN = ("requests", "clicks")
 _WARNINGS = {
-    "unkeyed_requests": "Some requests were not keyed by their user_id, so frequency caps may have been exceeded.",
+    "unkeyed_requests": (
+        "Some requests were on the wrong partition and could not be forwarded, so frequency caps may have "
+        "been exceeded."
+    ),
     "caps_full": "A worker's memory for frequency caps was full, so it held capped ads back. Add workers.",
 }
 

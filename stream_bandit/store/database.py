@@ -11,7 +11,7 @@ from stream_bandit import resources
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.store.tables import VERSION_TABLE
 
-REVISION = "0002"
+REVISION = "0003"
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg", "sqlite": "sqlite"}
 # A dead server or network must show up as an error within seconds. The URL can override each of these.
 _POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "5"}

@@ -22,6 +22,14 @@ deployments = _table(
     Column("evidence_seq", BigInteger, nullable=False),
     Column("catalog_offset", BigInteger, nullable=False),
     Column("catalog_topic_id", Text),
+    Column("partitioners", Text),
+)
+# Each running worker, standbys included, with its settings as JSON. A row is deleted a day after it was last written.
+workers = _table(
+    "workers",
+    Column("name", Text, primary_key=True),
+    Column("settings", Text, nullable=False),
+    Column("seen_at", BigInteger, nullable=False),
 )
 shards = _table(
     "shards",

@@ -90,7 +90,8 @@ ADVICE = {
     ),
     "forwards_refused": (
         "Kafka refuses the requests that workers forward to the partition of their right key.",
-        "Let the workers write to the requests topic, or key each request as the ad server's guide says.",
+        "Give the workers Write on the requests topic. Until then, requests on the wrong partition are answered there, "
+        "so caps may be passed and a retry may count twice.",
     ),
 }
 _UNMATCHED = ("orphan", "all_mismatched")  # of the whole deployment, and known only to the owner of shard 0
