@@ -3,13 +3,24 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.settings import Role
 
-Acknowledge = Callable[[int | None], None]  # with the offset written, or None if the broker refused for good
+_NO_TOPIC_ID = "A" * 22  # Kafka's zero id in base64, which brokers give for every topic until they support ids.
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Kafka will not take a message, and sending it again as it is would not help."""
+
+    reason: str
+
+
+Acknowledge = Callable[[int | Refusal], None]  # It is given the offset written, or the refusal.
+Headers = Sequence[tuple[str, bytes | None]]
 
 
 class BrokerUnavailable(StreamBanditError):
@@ -44,6 +55,18 @@ class Extent:
     starts: list[int]
     ends: list[int]
 
+    def was_recreated_since(self, topic_id: str | None) -> bool:
+        """Whether this is another topic than the one that had that id. An id that first appears proves nothing."""
+        return topic_id not in (None, _NO_TOPIC_ID, self.topic_id) and self.topic_id != _NO_TOPIC_ID
+
+
+class Unreadable(NamedTuple):
+    """A message, or a whole compressed batch, that is rejected before it is decoded."""
+
+    reason: str
+    value: bytes | None = None  # As much of it as was kept.
+    size: int | None = None  # Of the whole value, if that is known.
+
 
 @dataclass(frozen=True)
 class Messages:
@@ -55,7 +78,10 @@ class Messages:
     # The next offset of each partition that moved. Transaction markers put it past the last message.
     reached: dict[int, int] = field(default_factory=dict)
     out_of_range: bool = False  # Kafka no longer has an offset that was asked for
-    headers: Callable[[int], Sequence[tuple[str, bytes | None]]] = lambda row: ()
+    headers: Callable[[int], Headers] = lambda row: ()
+    all_headers: Callable[[], Sequence[Headers | None]] = lambda: ()  # Quicker than asking row by row.
+    # By row. These rows have empty values, so that every decoder rejects and counts them like other bad messages.
+    unreadable: Mapping[int, Unreadable] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -68,6 +94,8 @@ class Messages:
             lambda: self.timestamps()[rows],
             lambda row: self.key(rows[row]),
             headers=lambda row: self.headers(rows[row]),
+            all_headers=lambda: [self.headers(row) for row in rows.tolist()],
+            unreadable={at: self.unreadable[row] for at, row in enumerate(rows.tolist()) if row in self.unreadable},
         )
 
 
@@ -115,11 +143,34 @@ class Broker(Protocol):
         partitions: Array,
         on_last: Mapping[int, Acknowledge],
     ) -> None:
-        """Queue messages, waiting for room. `on_last` hears of the last one for each partition."""
+        """Queue messages, waiting for room.
 
-    def send_dead_letter(
-        self, key: bytes | None, value: bytes | None, headers: dict[str, str], on_done: Acknowledge
-    ) -> None: ...
+        For each partition, `on_last` hears of the last message's offset, or of a refusal of it or of an earlier one.
+        Not every earlier refusal is reported, but each makes the last offset lower than it should be.
+        """
+
+    def send_one(
+        self,
+        role: Role,
+        key: bytes | None,
+        value: bytes | None,
+        on_done: Acknowledge,
+        headers: Headers = (),
+        partition: int | None = None,
+        timestamp: int | None = None,
+    ) -> None:
+        """Queue one message, waiting for room. By default its key chooses the partition, and it is dated now."""
+
+    def send_replies(
+        self, keys: Sequence[bytes], values: Sequence[bytes], partitions: Array, on_each: Acknowledge
+    ) -> None:
+        """Queue replies without ever waiting. One that cannot be delivered soon is refused."""
+
+    def refused_size(self) -> int | None:
+        """The bytes of the smallest decision that Kafka has lately refused as too large, if there was one."""
+
+    def stalled_topic(self) -> str | None:
+        """A topic that has left a write unacknowledged for several seconds, if there is one."""
 
     def flush(self, timeout_s: float) -> bool:
         """Whether everything sent has been acknowledged."""

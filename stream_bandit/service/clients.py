@@ -11,7 +11,15 @@ _COMMON = {
     "allow.auto.create.topics": "false",
     "socket.nagle.disable": "true",
     "socket.keepalive.enable": "true",
-    "reconnect.backoff.max.ms": "2000",
+    "reconnect.backoff.max.ms": "1000",
+}
+# With librdkafka's defaults, a broker that stops answering holds a client up for a minute, and a new leader or an
+# added partition can go unnoticed for five.
+_FAILOVER = {
+    "socket.timeout.ms": "5000",
+    "socket.connection.setup.timeout.ms": "5000",
+    "topic.metadata.refresh.interval.ms": "1000",
+    "metadata.max.age.ms": "900000",  # Left unset, it would shrink to three refresh intervals.
 }
 _CONSUMER = {
     "isolation.level": "read_committed",
@@ -20,8 +28,14 @@ _CONSUMER = {
     # A partition that becomes readable waits for the fetch in flight, and a full queue for this backoff.
     "fetch.wait.max.ms": "50",
     "fetch.queue.backoff.ms": "10",
+    "fetch.error.backoff.ms": "200",
 }
-_PRODUCER = {"partitioner": "murmur2_random", "linger.ms": "1"}  # Keys land where Java's client puts them.
+_PRODUCER = {
+    "partitioner": "murmur2_random",  # Keys land where Java's client puts them.
+    "linger.ms": "1",
+    "batch.size": "131072",  # A topic's max.message.bytes applies to a whole batch, and is often lowered.
+    "queue.buffering.max.kbytes": "131072",
+}
 
 _CONSUMER_FIXED = {
     "enable.auto.commit": "false",
@@ -37,6 +51,7 @@ _ALIASES = {
     "delivery.timeout.ms": "message.timeout.ms",
     "request.required.acks": "acks",
     "queue.buffering.max.ms": "linger.ms",
+    "fetch.message.max.bytes": "max.partition.fetch.bytes",
     "metadata.broker.list": "bootstrap.servers",
 }
 
@@ -46,11 +61,11 @@ def admin_config(settings: Settings) -> dict[str, Any]:
 
 
 def consumer_config(settings: Settings) -> dict[str, Any]:
-    return _config(settings, {"group.id": settings.group, **_CONSUMER, **_CONSUMER_FIXED})
+    return _config(settings, {"group.id": settings.group, **_FAILOVER, **_CONSUMER, **_CONSUMER_FIXED})
 
 
 def producer_config(settings: Settings) -> dict[str, Any]:
-    return _config(settings, {**_PRODUCER, **_PRODUCER_FIXED})
+    return _config(settings, {**_FAILOVER, **_PRODUCER, **_PRODUCER_FIXED})
 
 
 def _config(settings: Settings, ours: dict[str, str]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""The broker protocol on confluent-kafka."""
+"""The broker protocol on confluent-kafka: group membership and the topics' offsets, on top of the writer."""
 
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+from uuid import uuid4
 
 from confluent_kafka import (
     OFFSET_END,
@@ -12,44 +13,52 @@ from confluent_kafka import (
     IsolationLevel,
     KafkaError,
     KafkaException,
-    Producer,
     TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
-from stream_bandit import limits
-from stream_bandit.columns.kernel import Array
-from stream_bandit.columns.key_index import last_rows
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import Acknowledge, BrokerUnavailable, Extent, Member, TopicMissing
-from stream_bandit.service.clients import admin_config, consumer_config, producer_config
+from stream_bandit.service.broker import BrokerUnavailable, Extent, Member, TopicMissing
+from stream_bandit.service.clients import admin_config, consumer_config
 from stream_bandit.service.kafka_reader import KafkaReader
+from stream_bandit.service.kafka_writer import KafkaWriter
 from stream_bandit.settings import Role, Settings
 
-_TIMEOUT_S = 5.0
-_PATIENCE_AFTER_STOP_S = 10.0
+_TIMEOUT_S = 2.0  # A question that went to a dead broker holds up a recovery for this long.
+_GROUP_REFUSALS = (
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.INCONSISTENT_GROUP_PROTOCOL,
+)
 
 
-class KafkaBroker:
+class KafkaBroker(KafkaWriter):
     """One consumer holds the group membership and reads nothing, so a rebalance never lands inside a batch."""
 
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
-        self._settings, self._stop = settings, stop
-        # librdkafka would take five minutes to notice an added partition.
-        self._consumer_config = {"topic.metadata.refresh.interval.ms": 5000, **consumer_config(settings)}
+        super().__init__(settings, stop)
+        self._consumer_config = consumer_config(settings)
         self._admin = AdminClient(admin_config(settings))
-        self._producer = Producer(producer_config(settings))
         self._group: Consumer | None = None
-        self._leaving = False
+        self._member: Member | None = None
+        self._names_itself = "group.instance.id" not in self._consumer_config
 
     def reader(self, role: Role) -> KafkaReader:
         return KafkaReader(self._consumer_config, self._settings.topic(role))
 
     def survey(self) -> dict[Role, Extent]:
+        try:
+            return self._survey(self._admin)
+        except BrokerUnavailable:
+            # An admin client goes on waiting for a dead controller or leader. A new one asks who they are now.
+            self._admin = AdminClient(admin_config(self._settings))
+            raise
+
+    def _survey(self, admin: AdminClient) -> dict[Role, Extent]:
         topics = {role: self._settings.topic(role) for role in self._settings.roles() if role != "dead-letters"}
-        self._admin.poll(0)
-        futures: Any = self._admin.describe_topics(TopicCollection(list(topics.values())), request_timeout=_TIMEOUT_S)
+        admin.poll(0)
+        futures: Any = admin.describe_topics(TopicCollection(list(topics.values())), request_timeout=_TIMEOUT_S)
         described = {topic: self._result(topic, future) for topic, future in futures.items()}
         partitions = {
             topic: [TopicPartition(topic, number) for number in range(len(description.partitions))]
@@ -58,7 +67,7 @@ class KafkaBroker:
 
         def ask(spec: Any, isolation: Any, asked: Iterable[str]) -> Any:
             wanted = {partition: spec for topic in asked for partition in partitions[topic]}
-            return self._admin.list_offsets(wanted, isolation_level=isolation, request_timeout=_TIMEOUT_S)
+            return admin.list_offsets(wanted, isolation_level=isolation, request_timeout=_TIMEOUT_S)
 
         earliest, latest = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
         events = {topics[role] for role in topics if role in ("clicks", "renders")}
@@ -90,27 +99,48 @@ class KafkaBroker:
         def on_assign(consumer: Consumer, partitions: list[TopicPartition]) -> None:
             consumer.incremental_assign([TopicPartition(p.topic, p.partition, OFFSET_END) for p in partitions])
             consumer.pause(partitions)
-            member.assigned({p.partition for p in partitions})
+            if self._member is not None:
+                member.assigned({p.partition for p in partitions})
 
         def on_revoke(_: Consumer, partitions: list[TopicPartition]) -> None:
-            if not self._leaving:
+            if self._member is not None:
                 member.revoked({p.partition for p in partitions})
 
+        def on_lost(*_: object) -> None:
+            if self._member is not None:
+                member.lost()
+
         self._leave()
-        self._group = Consumer(self._consumer_config)
-        self._group.subscribe([self._settings.topic("requests")], on_assign, on_revoke, lambda *_: member.lost())
+        # A session can run out while Kafka replaces a dead coordinator. A member with an instance id then takes its
+        # own place again at once. Without one, the group would wait a whole session for the member's former self.
+        self._group = Consumer({"group.instance.id": f"stream-bandit-{uuid4().hex}"} | self._consumer_config)
+        self._member = member
+        self._group.subscribe([self._settings.topic("requests")], on_assign, on_revoke, on_lost)
 
     def _leave(self) -> None:
-        if self._group is not None:
-            self._leaving = True
-            self._group.close()
-            self._group, self._leaving = None, False
+        group, self._group, self._member = self._group, None, None
+        if group is None:
+            return
+        # Merely closed, a member with an instance id would keep its shards until its session ran out.
+        if self._names_itself:
+            deadline = time.monotonic() + _TIMEOUT_S
+            with suppress(KafkaException):
+                group.unsubscribe()
+                while group.memberid() and time.monotonic() < deadline:
+                    group.poll(0.01)
+        group.close()
 
     def poll(self, timeout_s: float) -> None:
-        self._producer.poll(0)
+        super().poll(0)
         event = self._group.poll(timeout_s) if self._group is not None else None
-        error = event.error() if event is not None else None
-        if error and (error.fatal() or error.code() in _GROUP_REFUSALS):
+        if event is None or not (error := event.error()):
+            return
+        is_fatal = error.fatal() or error.code() == KafkaError._FATAL
+        if is_fatal and self._names_itself and "fenced" in error.str().lower() and (member := self._member):
+            # Nobody else has this instance id, so a late request from before a rejoin has fenced its own sender.
+            member.lost()
+            self.join(member)
+        elif is_fatal or error.code() in _GROUP_REFUSALS:
             raise StreamBanditError(f"Cannot join the consumer group {self._settings.group}: {error.str()}")
 
     def commit(self, offsets: Mapping[int, int]) -> None:
@@ -119,68 +149,6 @@ class KafkaBroker:
             with suppress(KafkaException):
                 self._group.commit(offsets=[TopicPartition(topic, *item) for item in offsets.items()])
 
-    def send(
-        self,
-        role: Role,
-        keys: Sequence[bytes],
-        values: Sequence[bytes],
-        partitions: Array,
-        on_last: Mapping[int, Acknowledge],
-    ) -> None:
-        topic, produce, numbers = self._settings.topic(role), self._producer.produce, partitions.tolist()
-        start = 0
-        for last in sorted(last_rows(partitions).values()):
-            for key, value, number in zip(keys[start:last], values[start:last], numbers[start:last], strict=True):
-                try:
-                    produce(topic, value, key, number)
-                except (BufferError, KafkaException):
-                    self._produce(topic, value, key, None, partition=number)
-            self._produce(topic, values[last], keys[last], on_last.get(numbers[last]), partition=numbers[last])
-            start = last + 1
-
-    def send_dead_letter(
-        self, key: bytes | None, value: bytes | None, headers: dict[str, str], on_done: Acknowledge
-    ) -> None:
-        # A message near the broker's limit would no longer fit once it has headers.
-        if len(key or b"") + len(value or b"") > limits.MAX_DEAD_LETTER_BYTES:
-            headers = {**headers, "truncated_from": str(len(value or b""))}
-            key, value = key and key[: limits.MAX_ID_BYTES], value and value[: limits.MAX_MESSAGE_BYTES]
-        self._produce(self._settings.topic("dead-letters"), value, key, on_done, headers=headers)
-
-    def _produce(
-        self, topic: str, value: bytes | None, key: bytes | None, on_done: Acknowledge | None, **options: Any
-    ) -> None:
-        if on_done is not None:
-            options["on_delivery"] = lambda error, message: on_done(None if error else message.offset())
-        waited_since = time.monotonic()
-        while True:
-            try:
-                self._producer.produce(topic, value, key, **options)
-                return
-            except BufferError:
-                self._producer.poll(0.05)
-            except KafkaException as error:
-                if error.args[0].code() != KafkaError._UNKNOWN_PARTITION:
-                    raise StreamBanditError(f"Cannot write to {topic}: {error.args[0].str()}") from None
-                if time.monotonic() - waited_since > 3 * _TIMEOUT_S:
-                    raise TopicMissing(f"The topic {topic} has no partition {options.get('partition')}.") from None
-                with suppress(KafkaException):  # The partition may be newer than the producer's metadata.
-                    self._producer.list_topics(topic, _TIMEOUT_S)
-                self._producer.poll(0.05)
-            if self._stop.is_set() and time.monotonic() - waited_since > _PATIENCE_AFTER_STOP_S:
-                raise BrokerUnavailable("Stopped while Kafka was not taking decisions. The next start recovers.")
-
-    def flush(self, timeout_s: float) -> bool:
-        return self._producer.flush(timeout_s) == 0
-
     def close(self) -> None:
-        self._producer.purge()
-        self._producer.flush(0)
+        super().close()
         self._leave()
-
-
-_GROUP_REFUSALS = (
-    KafkaError.GROUP_AUTHORIZATION_FAILED,
-    KafkaError.INVALID_SESSION_TIMEOUT,
-    KafkaError.INCONSISTENT_GROUP_PROTOCOL,
-)

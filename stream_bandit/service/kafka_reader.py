@@ -66,6 +66,7 @@ class KafkaReader:
             reached,
             out_of_range,
             lambda row: cast(Any, messages[row].headers()) or (),
+            lambda: cast(Any, list(map(Message.headers, messages))),
         )
 
     def close(self) -> None:

@@ -1,15 +1,21 @@
 """Sends decisions and dead letters, and knows when the log holds exactly what was sent."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
+from stream_bandit import limits
 from stream_bandit.columns.kernel import Array
-from stream_bandit.service.broker import Acknowledge, Broker, Messages
+from stream_bandit.service.broker import Acknowledge, Broker, Headers, Messages, Refusal, Unreadable
+from stream_bandit.service.logs import log
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.settings import Role, Settings
+
+_DECISION_OVERHEAD_BYTES = 2048  # More than a decision adds to its request.
+_Letter = tuple[bytes | None, bytes | None, dict[str, str]]  # A dead letter's key, value and headers.
 
 
 class Outbox:
@@ -21,26 +27,94 @@ class Outbox:
         self.next_offsets: dict[int, int] = {}  # in the decisions topic, once all that was sent has arrived
         self.fault: str | None = None  # why the log differs from what this worker believes
         self._tickets = count()
-        self._unacknowledged: dict[int, None] = {}  # in order
+        self._unacknowledged: Counter[int] = Counter()  # The writes under each ticket, oldest ticket first.
+        self._replacing: int | None = None  # The ticket whose acknowledgement is being handled.
         self.followers: deque[tuple[int, Callable[[], None]]] = deque()
+
+    def reject_oversized(self, requests: Messages) -> Messages:
+        """Mark as unreadable the requests whose decisions Kafka is known to refuse for their size.
+
+        A refused decision causes a rebuild, after which its request is read again and would be refused for ever.
+        """
+        if (refused := self._broker.refused_size()) is None:
+            return requests
+        reason = f"its decision would be too large for {self._settings.topic('decisions')}: raise max.message.bytes"
+        oversized = {
+            row: Unreadable(reason, value, len(value))
+            for row, value in enumerate(requests.values)
+            if value and len(value) + _DECISION_OVERHEAD_BYTES >= max(refused, 2 * _DECISION_OVERHEAD_BYTES)
+        }
+        values = [b"" if row in oversized else value for row, value in enumerate(requests.values)]
+        return replace(requests, values=values, unreadable={**requests.unreadable, **oversized})
 
     def send_decisions(self, keys: Sequence[bytes], values: Sequence[bytes], shards: Array) -> None:
         on_last = {}
         for shard, sent in enumerate(np.bincount(shards).tolist()):
             if sent:
                 self.next_offsets[shard] += sent
-                on_last[shard] = self._expect(self._settings.topic("decisions"), self.next_offsets[shard] - 1)
+                on_last[shard] = self._expect_decision(self.next_offsets[shard] - 1)
         self._broker.send("decisions", keys, values, shards, on_last)
 
+    def _expect_decision(self, expected: int) -> Acknowledge:
+        topic = self._settings.topic("decisions")
+
+        def check(outcome: int | Refusal) -> None:
+            if isinstance(outcome, Refusal):
+                self.fault = f"Kafka refused a decision for {topic}: {outcome.reason}"
+                self._monitor.failing("decisions", self.fault)
+            elif self.fault is not None:
+                pass
+            elif outcome == expected:
+                self._monitor.working("decisions")
+            else:
+                self.fault = f"{topic} holds records that this worker did not write, or lacks some that it did"
+
+        return self._track(check)
+
+    def send_one(
+        self,
+        role: Role,
+        key: bytes | None,
+        value: bytes | None,
+        on_done: Acknowledge,
+        headers: Headers = (),
+        partition: int | None = None,
+        timestamp: int | None = None,
+    ) -> None:
+        """Send a message that later checkpoints wait for. They also wait for whatever `on_done` sends in its place."""
+        self._broker.send_one(role, key, value, self._track(on_done), headers, partition, timestamp)
+
     def set_aside(self, role: Role, messages: Messages, rejected: Sequence[tuple[int, str]]) -> None:
+        """Count these rows as dead letters, and write each one with its place and its cause."""
         topic = self._settings.topic(role)
-        for row, reason in rejected:
+        for row, cause in rejected:
+            value = messages.values[row]
+            reason, value, size = messages.unreadable.get(row) or (cause, value, len(value or b""))
             place = {"partition": str(messages.partitions[row]), "offset": str(messages.offsets[row])}
             headers = {"topic": topic, **place, "reason": reason}
-            on_done = self._expect(self._settings.topic("dead-letters"), None)
-            self._broker.send_dead_letter(messages.key(row), messages.values[row], headers, on_done)
             self._monitor.dead_letter(headers)
+            forms = _forms_of_letter(messages.key(row), value, size, headers)
+            self._send_letter(next(forms), forms)
         self._counts["dead_letters"] += len(rejected)
+
+    def _send_letter(self, letter: _Letter, fallbacks: Iterator[_Letter]) -> None:
+        key, value, headers = letter
+
+        def on_done(outcome: int | Refusal) -> None:
+            if not isinstance(outcome, Refusal):
+                self._monitor.working("dead-letters")
+            elif fallback := next(fallbacks, None):
+                self._send_letter(fallback, fallbacks)
+            else:
+                # The message is already counted, and nothing else depends on its letter, so the worker goes on.
+                topic = self._settings.topic("dead-letters")
+                place = f"{headers['topic']}[{headers['partition']}] at offset {headers['offset']}"
+                cause = f"Kafka refused a dead letter for {topic}: {outcome.reason}. It was about {place}."
+                self._monitor.failing("dead-letters", cause)
+                where = {name: headers[name] for name in ("topic", "partition", "offset", "reason")}
+                log.warning("dead_letter_refused", **where, cause=outcome.reason)
+
+        self.send_one("dead-letters", key, value, on_done, [(name, text.encode()) for name, text in headers.items()])
 
     def ticket(self) -> int:
         """Stands for everything sent so far."""
@@ -61,16 +135,36 @@ class Outbox:
         while self.followers and self.has_delivered(self.followers[0][0]):
             self.followers.popleft()[1]()
 
-    def _expect(self, topic: str, expected: int | None) -> Acknowledge:
-        ticket = self.ticket()
-        self._unacknowledged[ticket] = None
+    def _track(self, on_done: Acknowledge) -> Acknowledge:
+        """Count a write as undelivered until it is acknowledged. One that `on_done` starts shares its ticket."""
+        ticket = self.ticket() if self._replacing is None else self._replacing
+        self._unacknowledged[ticket] += 1
 
-        def acknowledge(offset: int | None) -> None:
-            del self._unacknowledged[ticket]
-            if offset is None:
-                self.fault = f"Kafka refused a message for {topic}"
-            elif expected not in (None, offset):
-                self.fault = f"{topic} holds records that this worker did not write, or lacks some that it did"
+        def acknowledge(outcome: int | Refusal) -> None:
+            outer, self._replacing = self._replacing, ticket
+            on_done(outcome)
+            self._replacing = outer
+            self._unacknowledged[ticket] -= 1
+            if not self._unacknowledged[ticket]:
+                del self._unacknowledged[ticket]
             self._run_followers()
 
         return acknowledge
+
+
+def _forms_of_letter(
+    key: bytes | None, value: bytes | None, size: int | None, headers: dict[str, str]
+) -> Iterator[_Letter]:
+    """Yield a dead letter, and then the lesser forms to try if Kafka refuses it."""
+    cut = {"truncated_from": "unknown" if size is None else str(size)}
+    # A message near the broker's limit would no longer fit once it has headers.
+    if size is None or size > len(value or b"") or len(key or b"") + size > limits.MAX_DEAD_LETTER_BYTES:
+        key, value = key and key[: limits.MAX_ID_BYTES], value and value[: limits.MAX_MESSAGE_BYTES]
+        headers = headers | cut
+    yield key, value, headers
+    # A compacted topic refuses a record with no key, and with it the rest of its batch.
+    if key is None:
+        key = "{topic}/{partition}/{offset}".format_map(headers).encode()
+        headers = headers | {"key_added": "true"}
+    yield key, value, headers
+    yield key[: limits.MAX_ID_BYTES], b"", headers | cut

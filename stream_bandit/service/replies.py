@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.service.broker import Broker
+from stream_bandit.service.broker import Broker, Refusal
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.wire import Codec
@@ -28,4 +28,10 @@ class Replies:
             replies = pa.record_batch(decisions.select(schema.names).take(rows).columns, schema=schema)
             keys = replies["request_id"].cast(pa.binary()).to_pylist()
             values = self._codec.encode("reply", replies)
-            self._outbox.after_delivery(lambda: self._broker.send("replies", keys, values, numbers[rows], {}))
+            self._outbox.after_delivery(lambda: self._broker.send_replies(keys, values, numbers[rows], self._report))
+
+    def _report(self, outcome: int | Refusal) -> None:
+        if isinstance(outcome, Refusal):
+            self._monitor.failing("replies", f"Kafka refused a reply: {outcome.reason}")
+        else:
+            self._monitor.working("replies")

@@ -44,5 +44,9 @@ class Surveyor:
             self._around.monitor.failing("kafka", error)
             return None
         self._misses = 0
-        self._around.monitor.working("kafka")
+        if topic := self._around.broker.stalled_topic():
+            cause = f"Kafka does not acknowledge writes to {topic}. It may have too few in-sync replicas."
+            self._around.monitor.failing("kafka", cause)
+        else:
+            self._around.monitor.working("kafka")
         return extents

@@ -1,11 +1,14 @@
 """Kafka in memory. Nothing moves until a test or a schedule says so."""
 
 from collections import deque
+from functools import partial
 from itertools import count
 
 import numpy as np
 
-from stream_bandit.service.broker import BrokerUnavailable, Extent, Messages, TopicMissing
+from stream_bandit.service.broker import BrokerUnavailable, Extent, Messages, Refusal, TopicMissing
+
+TOO_LARGE = Refusal("Broker: Message size too large")
 
 
 class Clock:
@@ -41,11 +44,23 @@ class Cluster:
         self.is_up = True
         self.members = []
         self.owners = {}
+        self.refusing = {}  # Kafka's reason, for each role whose topic refuses all of the workers' writes
+        self.max_message_bytes = {}  # by role
+        self.compacted = set()  # the roles whose topics refuse a record with no key
 
-    def append(self, role, partition, value, key=None, headers=None):
+    def append(self, role, partition, value, key=None, headers=None, timestamp=None):
         log = self.topics[role].logs[partition]
-        log.append((key, value, self.clock.now_ms(), headers))
+        log.append((key, value, timestamp or self.clock.now_ms(), headers))
         return len(log) - 1
+
+    def refusal(self, role, key, value):
+        if role in self.refusing:
+            return Refusal(self.refusing[role])
+        if len(key or b"") + len(value or b"") > self.max_message_bytes.get(role, 1_000_000):
+            return TOO_LARGE
+        if key is None and role in self.compacted:
+            return Refusal("Broker: Broker failed to validate record")
+        return None
 
     def append_marker(self, role, partition):
         self.topics[role].logs[partition].append(None)
@@ -64,6 +79,16 @@ class Cluster:
         elif free := due - self.owners.keys():
             self.owners.update(dict.fromkeys(free, broker))
             broker.member.assigned(free)
+
+
+def _encoded(headers):
+    pairs = dict(headers or ()).items()
+    return [(name, text.encode(errors="surrogateescape") if isinstance(text, str) else text) for name, text in pairs]
+
+
+def _decoded(headers):
+    """The log keeps headers as text, which is easier on tests."""
+    return {name: None if data is None else data.decode(errors="surrogateescape") for name, data in headers}
 
 
 class Reader:
@@ -90,7 +115,7 @@ class Reader:
             reached[partition] = min(len(log), offset + size)
             rows += [(partition, at, *log[at]) for at in range(offset, reached[partition]) if log[at]]
         self._offsets.update(reached)
-        partitions, offsets, keys, values, timestamps, _ = zip(*rows, strict=True) if rows else [()] * 6
+        partitions, offsets, keys, values, timestamps, headers = zip(*rows, strict=True) if rows else [()] * 6
         return Messages(
             list(values),
             np.array(partitions, np.int64),
@@ -99,6 +124,8 @@ class Reader:
             keys.__getitem__,
             reached,
             out_of_range,
+            lambda row: _encoded(headers[row]),
+            lambda: [_encoded(each) or None for each in headers],
         )
 
     def close(self):
@@ -114,6 +141,7 @@ class Broker:
         self.outgoing = deque()
         self.deaf_polls = 0  # An expelled member hears of it only with its next heartbeat.
         self._acknowledgements = deque()
+        self._refused_size = None
 
     def on_call(self):
         """A schedule replaces this, to crash the process in the middle of a step."""
@@ -159,25 +187,49 @@ class Broker:
 
     def send(self, role, keys, values, partitions, on_last):
         last = {partition: row for row, partition in enumerate(partitions.tolist())}
+        refusals = {}
+
+        def report(row, partition, outcome):
+            if isinstance(outcome, Refusal):
+                refusals.setdefault(partition, outcome)
+            if row == last[partition] and partition in on_last:
+                on_last[partition](refusals.get(partition, outcome))
+
         for row, partition in enumerate(partitions.tolist()):
-            on_done = on_last.get(partition) if last[partition] == row else None
-            self.outgoing.append((role, partition, values[row], keys[row], None, on_done))
+            self.outgoing.append((role, partition, values[row], keys[row], None, None, partial(report, row, partition)))
         self.on_call()
 
-    def send_dead_letter(self, key, value, headers, on_done):
-        self.outgoing.append(("dead-letters", 0, value, key, headers, on_done))
+    def send_one(self, role, key, value, on_done, headers=(), partition=None, timestamp=None):
+        self.outgoing.append((role, partition or 0, value, key, _decoded(headers), timestamp, on_done))
         self.on_call()
+
+    def send_replies(self, keys, values, partitions, on_each):
+        for key, value, partition in zip(keys, values, partitions.tolist(), strict=True):
+            self.outgoing.append(("replies", partition, value, key, None, None, on_each))
+        self.on_call()
+
+    def refused_size(self):
+        return self._refused_size
+
+    def stalled_topic(self):
+        return None
 
     def deliver(self, most=None):
         for _ in range(len(self.outgoing) if most is None else min(most, len(self.outgoing))):
             if self.cluster.is_up:
                 *message, on_done = self.outgoing.popleft()
-                self._acknowledgements.append((on_done, self.cluster.append(*message)))
+                role, _, value, key, *_ = message
+                refusal = self.cluster.refusal(role, key, value)
+                if refusal is TOO_LARGE and role == "decisions":
+                    self._refused_size = min(len(key + value), self._refused_size or len(key + value))
+                self._acknowledgements.append((on_done, refusal or self.cluster.append(*message)))
 
     def flush(self, timeout_s):
         self.on_call()
-        self.deliver()
         self._acknowledge()
+        while self.outgoing and self.cluster.is_up:  # An acknowledgement may send more.
+            self.deliver()
+            self._acknowledge()
         return not self.outgoing
 
     def close(self):
@@ -187,6 +239,5 @@ class Broker:
 
     def _acknowledge(self):
         while self._acknowledgements:
-            on_done, offset = self._acknowledgements.popleft()
-            if on_done:
-                on_done(offset)
+            on_done, outcome = self._acknowledgements.popleft()
+            on_done(outcome)

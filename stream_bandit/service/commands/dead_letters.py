@@ -36,7 +36,10 @@ def read_dead_letters(settings: Settings) -> Iterator[DeadLetter]:
         for batch in reader.to_end({}):
             for row, (time, value) in enumerate(zip(batch.timestamps().tolist(), batch.values, strict=True)):
                 headers = {name: text.decode(errors="replace") for name, text in batch.headers(row) if text is not None}
-                yield DeadLetter(roles.get(headers.get("topic", "")), headers, time, batch.key(row), value)
+                if row in batch.unreadable:
+                    headers = {"reason": f"the dead letter itself is unreadable: {batch.unreadable[row].reason}"}
+                key = None if "key_added" in headers else batch.key(row)
+                yield DeadLetter(roles.get(headers.get("topic", "")), headers, time, key, value)
 
 
 def resend(settings: Settings, letters: Iterable[DeadLetter]) -> Counter[str]:

@@ -26,7 +26,7 @@ KINDS = {
     "model_change": _Kind("model_change_lost", ends_after_s=3600),
     "recovery": _Kind("recovery_slow", normal_for_s=30),
     "rebuild": _Kind("rebuilding_state"),
-    "decisions": _Kind("decisions_refused", stops_serving=True),
+    "decisions": _Kind("decisions_refused", stops_serving=True, ends_after_s=30),
     "replies": _Kind("replies_refused", ends_after_s=30),
     "dead-letters": _Kind("dead_letters_refused", ends_after_s=30),
     "forwards": _Kind("forwards_refused", ends_after_s=30),

@@ -1,0 +1,185 @@
+"""Writes to Kafka, and turns every way in which Kafka can say no into a `Refusal`."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.key_index import last_rows
+from stream_bandit.errors import StreamBanditError
+from stream_bandit.service.broker import Acknowledge, BrokerUnavailable, Headers, Refusal, TopicMissing
+from stream_bandit.service.clients import producer_config
+from stream_bandit.settings import Role, Settings
+
+_STALLED_S = 5.0
+_PATIENCE_FOR_PARTITION_S = 15.0
+_PATIENCE_AFTER_STOP_S = 10.0
+_REPLY_TIMEOUT_MS = 30_000
+_LAST_REPLIES_S = 1.0
+# A delivery report costs as much as sending does, so only one message in this many bytes asks for one.
+# That is enough to hear Kafka's reason when it refuses a large message or a large batch.
+_REPORT_EVERY_BYTES = 16_384
+_SIZE_MEMORY_S = 600  # After this long a refused size is tried again, as the topic's limit may have been raised.
+_TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+
+
+class KafkaWriter:
+    """The writing half of the broker protocol. Acknowledgements are called from `poll` and `flush`."""
+
+    def __init__(self, settings: Settings, stop: threading.Event) -> None:
+        self._settings, self._stop = settings, stop
+        self._config = producer_config(settings)
+        self._producer = Producer(self._config)
+        # Replies have a queue of their own, so that trouble with their topic cannot hold up decisions.
+        expiring = {"message.timeout.ms": _REPLY_TIMEOUT_MS}
+        self._reply_producer = Producer(self._config | expiring) if settings.replies else None
+        self._tickets = count()
+        self._waiting: dict[int, tuple[str, float]] = {}  # The topic and time of each reported write, oldest first.
+        self._batch_bytes = int(self._config["batch.size"])
+        self._batches_are_too_large = False
+        self._refused_size, self._refused_at = 0, -float(_SIZE_MEMORY_S)
+
+    def send(
+        self,
+        role: Role,
+        keys: Sequence[bytes],
+        values: Sequence[bytes],
+        partitions: Array,
+        on_last: Mapping[int, Acknowledge],
+    ) -> None:
+        topic, produce, numbers = self._settings.topic(role), self._producer.produce, partitions.tolist()
+        lasts = last_rows(partitions)
+        refusals: dict[int, Refusal] = {}
+
+        def send_with_report(row: int) -> None:
+            number = numbers[row]
+
+            def on_done(outcome: int | Refusal) -> None:
+                if isinstance(outcome, Refusal):
+                    refusals.setdefault(number, outcome)
+                if row == lasts[number] and number in on_last:
+                    on_last[number](refusals.get(number, outcome))
+
+            self._produce(topic, keys[row], values[row], on_done, partition=number)
+
+        spans = np.fromiter(map(len, values), np.int64, len(values)).cumsum() // _REPORT_EVERY_BYTES
+        start = 0
+        for reported in sorted({*lasts.values(), *np.flatnonzero(np.diff(spans, prepend=0)).tolist()}):
+            for row in range(start, reported):
+                try:
+                    produce(topic, values[row], keys[row], numbers[row])
+                except (BufferError, KafkaException):
+                    send_with_report(row)
+            send_with_report(reported)
+            start = reported + 1
+
+    def send_one(
+        self,
+        role: Role,
+        key: bytes | None,
+        value: bytes | None,
+        on_done: Acknowledge,
+        headers: Headers = (),
+        partition: int | None = None,
+        timestamp: int | None = None,
+    ) -> None:
+        options = {"headers": list(headers), "partition": partition, "timestamp": timestamp}
+        given = {name: option for name, option in options.items() if option is not None}
+        self._produce(self._settings.topic(role), key, value, on_done, **given)
+
+    def send_replies(
+        self, keys: Sequence[bytes], values: Sequence[bytes], partitions: Array, on_each: Acknowledge
+    ) -> None:
+        assert self._reply_producer is not None
+        topic = self._settings.topic("replies")
+
+        def on_delivery(error: KafkaError | None, message: Message) -> None:
+            on_each(Refusal(error.str()) if error else message.offset() or 0)
+
+        for key, value, number in zip(keys, values, partitions.tolist(), strict=True):
+            try:
+                self._reply_producer.produce(topic, value, key, number, on_delivery)
+            except BufferError:
+                on_each(Refusal("Too many replies are waiting to be sent"))
+            except KafkaException as error:
+                on_each(Refusal(error.args[0].str()))
+
+    def refused_size(self) -> int | None:
+        return self._refused_size if time.monotonic() - self._refused_at < _SIZE_MEMORY_S else None
+
+    def stalled_topic(self) -> str | None:
+        for topic, sent_at in self._waiting.values():
+            return topic if time.monotonic() - sent_at > _STALLED_S else None
+        return None
+
+    def poll(self, timeout_s: float) -> None:
+        self._producer.poll(timeout_s)
+        if self._reply_producer is not None:
+            self._reply_producer.poll(0)
+
+    def flush(self, timeout_s: float) -> bool:
+        if self._producer.flush(timeout_s):
+            return False
+        # A refused batch leads to a rebuild, which flushes first. Only now can the producer be replaced safely.
+        if self._batches_are_too_large:
+            self._batches_are_too_large, self._batch_bytes = False, max(1, self._batch_bytes // 4)
+            self._producer = Producer(self._config | {"batch.size": self._batch_bytes})
+        return True
+
+    def close(self) -> None:
+        self._producer.purge()
+        self._producer.flush(0)
+        if self._reply_producer is not None:
+            self._reply_producer.flush(_LAST_REPLIES_S)
+            self._reply_producer.purge()
+            self._reply_producer.flush(0)
+
+    def _produce(
+        self, topic: str, key: bytes | None, value: bytes | None, on_done: Acknowledge, **options: Any
+    ) -> None:
+        """Queue a message whose outcome is reported, waiting for room in the queue if need be."""
+        ticket, began, size = next(self._tickets), time.monotonic(), len(key or b"") + len(value or b"")
+        self._waiting[ticket] = topic, began
+
+        def report(error: KafkaError | None, message: Message | None) -> None:
+            del self._waiting[ticket]
+            if error is None:
+                assert message is not None
+                on_done(message.offset() or 0)
+            elif error.code() != KafkaError._PURGE_QUEUE and error.code() != KafkaError._PURGE_INFLIGHT:
+                if error.code() in _TOO_LARGE and topic == self._settings.topic("decisions"):
+                    self._learn_too_large(size)
+                on_done(Refusal(error.str()))
+
+        while True:
+            try:
+                self._producer.produce(topic, value, key, on_delivery=report, **options)
+                return
+            except BufferError:
+                pass
+            except KafkaException as error:
+                if error.args[0].code() == KafkaError._FATAL:
+                    raise StreamBanditError(f"Cannot write to {topic}: {error.args[0].str()}") from None
+                if error.args[0].code() != KafkaError._UNKNOWN_PARTITION:
+                    report(error.args[0], None)
+                    return
+                if time.monotonic() - began > _PATIENCE_FOR_PARTITION_S:
+                    raise TopicMissing(f"The topic {topic} has no partition {options.get('partition')}.") from None
+                with suppress(KafkaException):  # The partition may be newer than the producer's metadata.
+                    self._producer.list_topics(topic, _STALLED_S)
+            self._producer.poll(0.05)
+            if self._stop.is_set() and time.monotonic() - began > _PATIENCE_AFTER_STOP_S:
+                raise BrokerUnavailable("Stopped while Kafka was not taking decisions. The next start recovers.")
+
+    def _learn_too_large(self, size: int) -> None:
+        # Kafka's limit applies to a batch. A message that is larger than our batches was alone in its own.
+        if size >= self._batch_bytes:
+            self._refused_size, self._refused_at = min(size, self.refused_size() or size), time.monotonic()
+        else:
+            self._batches_are_too_large = True
