@@ -2,6 +2,7 @@
 
 MAX_MESSAGE_BYTES = 256 * 1024  # A decision repeats its request, and must fit Kafka's default 1 MB.
 MAX_DEAD_LETTER_BYTES = 900_000  # A longer message is cut, to leave room for its headers.
+MAX_ORDINARY_BATCH_BYTES = 4 * 1024 * 1024  # Larger Kafka batches are fetched one at a time, to bound memory.
 MAX_ID_BYTES = 256
 MAX_AHEAD_MS = 86_400_000  # How far a record's time may be ahead of the worker's clock.
 MAX_FEATURES = 64  # Of each kind: a request's context, its numbers, an ad's features.

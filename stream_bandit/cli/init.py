@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.terminal import say
+from stream_bandit.cli.terminal import say, warn
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.topics import DEFAULT_PARTITIONS, create_topics
+from stream_bandit.service.topics import DEFAULT_PARTITIONS, create_topics, find_risks
 from stream_bandit.service.warm_up import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
@@ -21,7 +21,7 @@ def init(
     settings: Settings,
     partitions: Annotated[int | None, typer.Option(min=1, max=4096, help=_PARTITIONS)] = None,
     replication_factor: Annotated[
-        int | None, typer.Option(min=1, max=99, help="Of new topics. By default, the broker's.")
+        int | None, typer.Option(min=1, max=99, help="Of new topics. By default 3, or as many as there are brokers.")
     ] = None,
     compile_loops: Annotated[
         bool, typer.Option("--compile/--no-compile", help="Also fill this machine's cache of the worker's loops.")
@@ -29,8 +29,8 @@ def init(
 ) -> None:
     """Create or upgrade the tables, and create missing topics.
 
-    It is safe to run again, and leaves existing topics as they are. With only --database or only --brokers, it
-    does that half.
+    It is safe to run again, and leaves existing topics as they are, but warns of any setting of theirs that can
+    break a guarantee. With only --database or only --brokers, it does that half.
 
     Example: stream-bandit init --brokers localhost:9092 --database postgresql://localhost/ads
     """
@@ -46,6 +46,8 @@ def init(
     created = create_topics(settings, partitions, replication_factor)
     for topic in map(settings.topic, settings.roles()):
         say(f"{'Created' if topic in created else 'Found'} the topic {topic}.")
+    for topic, problem, fix in find_risks(settings):
+        warn(f"{topic} {problem}. {fix}.")
     if settings.database and compile_loops:
         # Otherwise the first worker would spend longer compiling than the first requests can wait.
         say("Compiling the worker's loops. Only the first time on a machine is slow.")

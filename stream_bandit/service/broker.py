@@ -54,6 +54,8 @@ class Extent:
     topic_id: str
     starts: list[int]
     ends: list[int]
+    # Past open transactions too. Only the topics that workers take input from have these.
+    high_watermarks: list[int] = field(default_factory=list)
 
     def was_recreated_since(self, topic_id: str | None) -> bool:
         """Whether this is another topic than the one that had that id. An id that first appears proves nothing."""
@@ -66,6 +68,7 @@ class Unreadable(NamedTuple):
     reason: str
     value: bytes | None = None  # As much of it as was kept.
     size: int | None = None  # Of the whole value, if that is known.
+    last_offset: int | None = None  # Of a batch. The row has its first.
 
 
 @dataclass(frozen=True)

@@ -70,18 +70,22 @@ class KafkaBroker(KafkaWriter):
             return admin.list_offsets(wanted, isolation_level=isolation, request_timeout=_TIMEOUT_S)
 
         earliest, latest = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        # Clicks that wait behind an open transaction are lag, and must not look like a quiet topic.
         events = {topics[role] for role in topics if role in ("clicks", "renders")}
+        inputs = events | {topics["requests"], topics["catalog"]}
         starts = ask(earliest, IsolationLevel.READ_COMMITTED, partitions)
-        ends = {
-            **ask(latest, IsolationLevel.READ_COMMITTED, partitions.keys() - events),
-            # Clicks that wait behind an open transaction are lag, and must not look like a quiet topic.
-            **ask(latest, IsolationLevel.READ_UNCOMMITTED, events),
-        }
+        stable = ask(latest, IsolationLevel.READ_COMMITTED, partitions.keys() - events)
+        written = ask(latest, IsolationLevel.READ_UNCOMMITTED, inputs)
+
+        def offsets(topic: str, answers: Any) -> list[int]:
+            return [self._result(topic, answers[partition]).offset for partition in partitions[topic]]
+
         return {
             role: Extent(
                 str(described[topic].topic_id),
-                [self._result(topic, starts[partition]).offset for partition in partitions[topic]],
-                [self._result(topic, ends[partition]).offset for partition in partitions[topic]],
+                offsets(topic, starts),
+                offsets(topic, written if topic in events else stable),
+                offsets(topic, written) if topic in inputs else [],
             )
             for role, topic in topics.items()
         }

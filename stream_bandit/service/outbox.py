@@ -89,8 +89,10 @@ class Outbox:
         topic = self._settings.topic(role)
         for row, cause in rejected:
             value = messages.values[row]
-            reason, value, size = messages.unreadable.get(row) or (cause, value, len(value or b""))
+            reason, value, size, last = messages.unreadable.get(row) or Unreadable(cause, value, len(value or b""))
             place = {"partition": str(messages.partitions[row]), "offset": str(messages.offsets[row])}
+            if last is not None:
+                place["last_offset"] = str(last)
             headers = {"topic": topic, **place, "reason": reason}
             self._monitor.dead_letter(headers)
             forms = _forms_of_letter(messages.key(row), value, size, headers)
@@ -111,8 +113,7 @@ class Outbox:
                 place = f"{headers['topic']}[{headers['partition']}] at offset {headers['offset']}"
                 cause = f"Kafka refused a dead letter for {topic}: {outcome.reason}. It was about {place}."
                 self._monitor.failing("dead-letters", cause)
-                where = {name: headers[name] for name in ("topic", "partition", "offset", "reason")}
-                log.warning("dead_letter_refused", **where, cause=outcome.reason)
+                log.warning("dead_letter_refused", **headers, cause=outcome.reason)
 
         self.send_one("dead-letters", key, value, on_done, [(name, text.encode()) for name, text in headers.items()])
 

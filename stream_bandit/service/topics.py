@@ -1,12 +1,15 @@
-"""Checks that the topics exist and fit together, and creates the missing ones."""
+"""Checks that the topics exist, fit together and have safe settings, and creates the missing ones."""
 
 import logging
 import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
+from stream_bandit import limits
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service.clients import admin_config
 from stream_bandit.settings import Role, Settings
@@ -14,10 +17,19 @@ from stream_bandit.settings import Role, Settings
 TIMEOUT_S = 5
 DEFAULT_PARTITIONS = 4
 _CREATE_TIMEOUT_S = 30
-_BROKER_DEFAULT = -1
+_REPLICAS = 3
+_ROOM_FOR_ONE_MESSAGE = limits.MAX_MESSAGE_BYTES + 4096  # With what a decision or a dead letter adds to it.
 # A replay needs the catalog as it was, so neither time nor compaction may remove a record.
 _KEEP_EVERYTHING = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 _CONFIGS = {"catalog": _KEEP_EVERYTHING, "replies": {"retention.ms": "3600000"}}
+
+
+class Risk(NamedTuple):
+    """A setting of an existing topic that can break a guarantee."""
+
+    topic: str
+    problem: str
+    fix: str
 
 
 class Cluster:
@@ -34,17 +46,20 @@ class Cluster:
         if level >= logging.ERROR or "Disconnected" in message:
             self._trouble = message.partition("]: ")[2] or message
 
-    def partitions(self) -> dict[Role, int]:
-        """The partition count of each of our topics that exists."""
+    def metadata(self) -> Any:
         try:
             # Asking for all topics, since asking for one by name can make a broker create it.
-            topics = self.admin.list_topics(timeout=TIMEOUT_S).topics
+            return self.admin.list_topics(timeout=TIMEOUT_S)
         except KafkaException:
             self.admin.poll(0)
             raise StreamBanditError(
                 f"Cannot reach Kafka at {self._settings.brokers}: {self._trouble}. "
                 "Check --brokers, and any security properties given with --kafka."
             ) from None
+
+    def partitions(self) -> dict[Role, int]:
+        """The partition count of each of our topics that exists."""
+        topics = self.metadata().topics
         found = {role: topics.get(self._settings.topic(role)) for role in self._settings.roles()}
         return {role: len(topic.partitions) for role, topic in found.items() if topic and topic.partitions}
 
@@ -73,8 +88,11 @@ def create_topics(settings: Settings, partitions: int | None = None, replication
     _check_shape(settings, existing | missing)
     if not missing:
         return []
+    replicas = replication or min(_REPLICAS, len(cluster.metadata().brokers))
+    # With two replicas, requiring both would stop all writes whenever one broker is down.
+    safe = {"cleanup.policy": "delete"} | ({"min.insync.replicas": "2"} if replicas >= _REPLICAS else {})
     new = [
-        NewTopic(settings.topic(role), size, replication or _BROKER_DEFAULT, config=_CONFIGS.get(role, {}))
+        NewTopic(settings.topic(role), size, replicas, config=safe | _CONFIGS.get(role, {}))
         for role, size in missing.items()
     ]
     created = []
@@ -90,6 +108,51 @@ def create_topics(settings: Settings, partitions: int | None = None, replication
     while not missing.keys() <= cluster.partitions().keys() and time.monotonic() < deadline:
         time.sleep(0.1)
     return created
+
+
+def find_risks(settings: Settings) -> list[Risk]:
+    """List the settings of existing topics that can break a guarantee. None of them stops a worker from running."""
+    cluster = Cluster(settings)
+    metadata = cluster.metadata()
+    roles = {settings.topic(role): role for role in settings.roles() if settings.topic(role) in metadata.topics}
+    resources = [ConfigResource("topic", topic) for topic in roles]
+    answers: Any = cluster.admin.describe_configs(resources, request_timeout=TIMEOUT_S) if resources else {}
+    risks = []
+    for resource, answer in answers.items():
+        topic, config = resource.name, {}
+        try:
+            config = {name: entry.value for name, entry in answer.result().items() if entry.value is not None}
+        except KafkaException as error:
+            problem = f"could not be checked for unsafe settings ({error.args[0].str()})"
+            risks.append(Risk(topic, problem, "Allow DescribeConfigs on it, or check its settings by hand"))
+        replicas = min((len(each.replicas) for each in metadata.topics[topic].partitions.values()), default=_REPLICAS)
+        risks += [Risk(topic, *found) for found in _risks_of(roles[topic], config, replicas, len(metadata.brokers))]
+    return risks
+
+
+def _risks_of(role: Role, config: Mapping[str, str], replicas: int, brokers: int) -> Iterator[tuple[str, str]]:
+    """Yield each problem with its fix. A setting that Kafka does not show counts as safe."""
+    if replicas < min(_REPLICAS, brokers):
+        problem = f"has a replication factor of {replicas} on {brokers} brokers, so losing a broker can lose records"
+        yield problem, f"Give it {min(_REPLICAS, brokers)} replicas with kafka-reassign-partitions"
+    in_sync = int(config.get("min.insync.replicas", 0))
+    if in_sync >= replicas > 1:
+        problem = f"needs all of its {replicas} replicas in sync, so losing a broker stops all writes"
+        yield problem, f"Give it {_REPLICAS} replicas and set min.insync.replicas=2"
+    if role == "replies":  # Replies are of use only for a moment, and nothing is rebuilt from them.
+        return
+    if in_sync == 1 and replicas >= _REPLICAS:
+        yield "has min.insync.replicas=1, so an acknowledged record can be lost with one broker", "Set it to 2"
+    if replicas > 1 and config.get("unclean.leader.election.enable") == "true":
+        problem = "has unclean.leader.election.enable=true, so a failover can lose acknowledged records"
+        yield problem, "Set it to false"
+    if "compact" in config.get("cleanup.policy", ""):
+        lost = "backtests lose earlier versions of ads" if role == "catalog" else "records that share a key are lost"
+        yield f"is compacted, so {lost}", "Set cleanup.policy=delete"
+    most = int(config.get("max.message.bytes", _ROOM_FOR_ONE_MESSAGE))
+    if role in ("decisions", "dead-letters") and most < _ROOM_FOR_ONE_MESSAGE:
+        lost = "the largest requests get no decision" if role == "decisions" else "large messages are not kept"
+        yield f"has max.message.bytes={most}, so {lost}", "Set it to 1048588, Kafka's default"
 
 
 def _check_shape(settings: Settings, counts: dict[Role, int]) -> None:

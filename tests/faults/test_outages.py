@@ -1,3 +1,4 @@
+from tests.alarms import raised_and_cleared
 from tests.client import Users
 from tests.deployment import books_in
 
@@ -14,6 +15,7 @@ def test_serving_goes_on_while_postgres_is_down_and_checkpoints_catch_up(deploy,
         site.client.ask(40)
 
     site.reconcile()
+    site.wait(lambda: raised_and_cleared(worker.log, "database_unavailable"), "the alarm to clear")
 
 
 def test_a_worker_that_dies_while_postgres_is_down_is_restored_from_the_earlier_checkpoint(deploy, postgres):
@@ -41,8 +43,11 @@ def test_a_worker_rides_out_a_restart_of_the_broker(deploy, kafka):
     site.client.ask(100)
 
     site.client.request(5000)
-    kafka.restart()
+    kafka.stop()
+    site.wait(lambda: "kafka_unavailable" in worker.log, "word of the outage")
+    kafka.start()
     site.client.request(100)
 
     site.reconcile()
+    site.wait(lambda: raised_and_cleared(worker.log, "kafka_unavailable"), "the alarm to clear")
     assert 0 < worker.log.count('"facility": "FAIL"') < 60

@@ -5,11 +5,18 @@ import hashlib
 import subprocess
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from confluent_kafka import KafkaException, TopicCollection
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import ElectionType, KafkaException, TopicCollection
+from confluent_kafka.admin import (
+    AclBinding,
+    AclBindingFilter,
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+)
 
 from tests.services.server import HOST, PATIENCE_S, Server, free_ports, program, run
 
@@ -28,6 +35,18 @@ def broker_jars():
             run(program("mvn", "maven"), "--batch-mode", "--quiet", "--file", POM, goal, f"-DoutputDirectory={jars}")
             complete.touch()
     return jars
+
+
+def configure_topic(brokers, topic, settings):
+    """Change a topic's settings, and wait until a broker shows them."""
+    admin, wanted = AdminClient({"bootstrap.servers": brokers}), {name: str(to) for name, to in settings.items()}
+    entries = [ConfigEntry(*item, incremental_operation=AlterConfigOpType.SET) for item in wanted.items()]
+    [change] = admin.incremental_alter_configs([ConfigResource("topic", topic, incremental_configs=entries)]).values()
+    change.result()
+    while True:
+        [shown] = admin.describe_configs([ConfigResource("topic", topic)]).values()
+        if all(shown.result()[name].value == value for name, value in wanted.items()):
+            return
 
 
 class Node(Server):
@@ -120,6 +139,22 @@ class Kafka(Node):
             "ssl.ca.location": str(self.directory / "certificate.pem"),
         }
 
+    @contextmanager
+    def denying(self, operation, topic):
+        """Take one right on a topic, such as "WRITE", away from the user of `secure_brokers`."""
+        admin, on_topic = self.admin(), ("TOPIC", topic, "LITERAL", "User:bandit", "*")
+        # Once a topic has any ACL, only what an ACL allows is allowed.
+        rules = [AclBinding(*on_topic, "ALL", "ALLOW"), AclBinding(*on_topic, operation, "DENY")]
+        for created in admin.create_acls(rules).values():
+            created.result()
+        while len(admin.describe_acls(AclBindingFilter(*on_topic, "ANY", "ANY")).result()) < len(rules):
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            for deleted in admin.delete_acls([AclBindingFilter(*on_topic, "ANY", "ANY")]).values():
+                deleted.result()
+
     def _properties(self):
         plain, login = super()._properties(), "org.apache.kafka.common.security.plain.PlainLoginModule"
         return plain | {
@@ -194,10 +229,16 @@ class KafkaCluster:
                 return answer.result()
             time.sleep(0.1)
 
-    def has_leaders(self):
-        """Whether a running node leads every replicated partition, including those that hold consumer groups."""
-        metadata, running = self._running()[0].metadata(), {node.id for node in self._running()}
-        return bool(metadata) and all(p.leader in running for p in partitions_in(metadata) if len(p.replicas) > 1)
+    def has_leaders(self, without=None):
+        """Whether a running node leads every replicated partition. `without` is one that hangs or is stopping."""
+        running = [node for node in self._running() if node is not without]
+        metadata, ids = running[0].metadata(), {node.id for node in running}
+        return bool(metadata) and all(p.leader in ids for p in partitions_in(metadata) if len(p.replicas) > 1)
+
+    def restore_leaders(self):
+        """Spread the leaders over the nodes again, as Kafka does by itself every five minutes."""
+        admin = self._running()[0].admin()
+        admin.elect_leaders(ElectionType.PREFERRED, request_timeout=PATIENCE_S).result()
 
     def is_in_sync(self):
         """Whether every node is in the cluster, and every replica has caught up."""

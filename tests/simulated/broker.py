@@ -8,6 +8,7 @@ import numpy as np
 
 from stream_bandit.service.broker import BrokerUnavailable, Extent, Messages, Refusal, TopicMissing
 
+INPUTS = ("catalog", "requests", "clicks", "renders")
 TOO_LARGE = Refusal("Broker: Message size too large")
 
 
@@ -29,6 +30,9 @@ class Topic:
         self.id = f"topic-{next(self._ids)}"
         self.logs = [[] for _ in range(partitions)]  # (key, value, timestamp, headers); None is a marker
         self.starts = [0] * partitions
+
+    def ends(self):
+        return [len(log) for log in self.logs]
 
     def add_partition(self):
         self.logs.append([])
@@ -159,7 +163,7 @@ class Broker:
         if missing := {"catalog", "requests", "decisions", "clicks"} - self.cluster.topics.keys():
             raise TopicMissing(f"The topic {min(missing)} does not exist.")
         return {
-            role: Extent(topic.id, list(topic.starts), [len(log) for log in topic.logs])
+            role: Extent(topic.id, list(topic.starts), topic.ends(), topic.ends() if role in INPUTS else [])
             for role, topic in self.cluster.topics.items()
             if role != "dead-letters"
         }

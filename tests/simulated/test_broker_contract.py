@@ -9,16 +9,17 @@ import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
-from stream_bandit.service.broker import BrokerUnavailable, TopicMissing
+from stream_bandit.service.broker import BrokerUnavailable, Refusal, TopicMissing
 from stream_bandit.service.kafka import KafkaBroker
 from stream_bandit.service.topics import create_topics
 from stream_bandit.settings import Settings
+from tests.services.kafka import configure_topic
 from tests.simulated.broker import Broker, Clock, Cluster
 
 
 class InMemory:
     def __init__(self):
-        sizes = {"catalog": 1, "requests": 2, "decisions": 2, "clicks": 2, "dead-letters": 1}
+        sizes = {"catalog": 1, "requests": 2, "decisions": 2, "clicks": 2, "replies": 2, "dead-letters": 1}
         self.cluster = Cluster(Clock(), sizes)
 
     def connect(self):
@@ -32,10 +33,16 @@ class InMemory:
     def delete_clicks(self):
         del self.cluster.topics["clicks"]
 
+    def limit_size(self, role, most):
+        self.cluster.max_message_bytes[role] = most
+
+    def compact(self, role):
+        self.cluster.compacted.add(role)
+
 
 class Real:
     def __init__(self, brokers, prefix):
-        self.settings = Settings(brokers=brokers, prefix=prefix)
+        self.settings = Settings(brokers=brokers, prefix=prefix, replies=True)
         create_topics(self.settings, 2)
 
     def connect(self):
@@ -53,6 +60,12 @@ class Real:
         admin = AdminClient({"bootstrap.servers": self.settings.brokers})
         admin.delete_topics([self.settings.topic("clicks")])[self.settings.topic("clicks")].result()
 
+    def limit_size(self, role, most):
+        configure_topic(self.settings.brokers, self.settings.topic(role), {"max.message.bytes": most})
+
+    def compact(self, role):
+        configure_topic(self.settings.brokers, self.settings.topic(role), {"cleanup.policy": "compact"})
+
 
 @pytest.fixture(params=["in memory", pytest.param("real", marks=pytest.mark.services)])
 def cluster(request, prefix):
@@ -67,8 +80,9 @@ def broker(cluster):
 
 def until(condition):
     deadline = time.monotonic() + 60
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline
+    return value
 
 
 def read_through(reader, partition, end):
@@ -101,6 +115,58 @@ def test_each_partitions_last_message_is_acknowledged_with_its_offset_and_all_ca
         reader.unassign([1])
         reader.assign({0: 0})
         assert read_through(reader, 0, 1) == [(0, b"b", b"2")]
+
+
+def test_a_single_message_keeps_its_partition_headers_and_time(broker):
+    outcomes, headers, time_ms = (
+        [],
+        [("text", b"1"), ("bytes", b"\xff"), ("none", None)],
+        time.time_ns() // 10**6 - 5000,
+    )
+    broker.send_one("requests", b"k", b"v", outcomes.append, headers, partition=1, timestamp=time_ms)
+    assert broker.flush(60)
+
+    with closing(broker.reader("requests")) as reader:
+        reader.assign({1: 0})
+        messages = until(lambda: reader.read(10, 0.1))
+
+    assert outcomes == [0]
+    assert (messages.headers(0), messages.all_headers()) == (headers, [headers])
+    assert messages.timestamps().tolist() == [time_ms]
+
+
+def test_a_refusal_in_the_middle_of_a_batch_is_reported_and_its_size_remembered(cluster, broker):
+    cluster.limit_size("decisions", 200_000)
+    outcomes = []
+    assert broker.refused_size() is None
+
+    broker.send("decisions", [b"k"] * 3, [b"1", bytes(250_000), b"3"], np.array([0, 0, 0]), {0: outcomes.append})
+
+    assert broker.flush(60)
+    assert outcomes == [Refusal("Broker: Message size too large")]
+    assert broker.refused_size() == 250_001
+    assert broker.survey()["decisions"].ends == [2, 0]
+
+
+def test_a_compacted_topic_refuses_only_what_has_no_key(cluster, broker):
+    cluster.compact("dead-letters")
+    outcomes = []
+
+    for key in (None, b"k"):
+        broker.send_one("dead-letters", key, b"v", outcomes.append)
+        assert broker.flush(60)
+
+    assert outcomes == [Refusal("Broker: Broker failed to validate record"), 0]
+
+
+def test_every_reply_is_reported_on(cluster, broker):
+    cluster.limit_size("replies", 1000)
+    outcomes = []
+
+    broker.send_replies([b"a", b"b"], [b"1", bytes(2000)], np.array([0, 1]), outcomes.append)
+
+    until(lambda: broker.flush(1) and (broker.poll(0) or len(outcomes) == 2))
+    assert set(outcomes) == {0, Refusal("Broker: Message size too large")}
 
 
 def test_a_reader_gets_past_a_transaction_marker_at_the_end(cluster, broker):
@@ -162,6 +228,15 @@ def test_a_shard_is_revoked_before_its_next_owner_gets_it(cluster, broker):
         until(lambda: broker.poll(0.05) or second.poll(0.05) or len(set(owners.values())) == 2)
 
 
+def test_a_member_that_closes_hands_over_without_waiting_for_its_session_to_end(brokers, prefix):
+    real, first, second = Real(brokers, prefix), {}, {}
+    real.settings = real.settings.model_copy(update={"kafka": {"session.timeout.ms": "200000"}})
+    for owners in (first, second):
+        with closing(real.connect()) as broker:
+            broker.join(Member(owners))
+            until(lambda: broker.poll(0.05) or len(owners) == 2)  # noqa: B023
+
+
 def test_clicks_behind_an_open_transaction_count_as_unread(brokers, prefix):
     real = Real(brokers, prefix)
     producer = Producer({"bootstrap.servers": brokers, "transactional.id": prefix})
@@ -176,3 +251,4 @@ def test_clicks_behind_an_open_transaction_count_as_unread(brokers, prefix):
     producer.abort_transaction()
 
     assert (extents["clicks"].ends, extents["catalog"].ends) == ([1, 0], [0])
+    assert (extents["clicks"].high_watermarks, extents["catalog"].high_watermarks) == ([1, 0], [1])
