@@ -12,11 +12,13 @@ from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.engine.snapshot import ordered_state
 from stream_bandit.service.segments import to_segments
 from stream_bandit.service.tenure import Tenure
-from stream_bandit.store import Checkpoint, ShardCheckpoint
+from stream_bandit.store import Checkpoint, LastSeen, ShardCheckpoint
 
 
 @dataclass(frozen=True)
 class Capture:
+    token: str
+    seen: LastSeen  # what the database must still hold for this to follow on from it
     ticket: int  # it may be stored once the outbox has delivered this
     request_offsets: dict[int, int]
     is_empty: bool
@@ -43,7 +45,7 @@ def capture(tenure: Tenure) -> Capture:
     lag = tenure.requests.lag(tenure.extents["requests"].ends)
     offsets = dict(tenure.requests.next_offsets)
     shards = [
-        ShardCheckpoint(shard, tenure.epochs[shard], position.to_bytes(), offsets[shard], lag.get(shard, 0))
+        ShardCheckpoint(shard, position.to_bytes(), offsets[shard], lag.get(shard, 0))
         for shard, position in tenure.positions.items()
     ]
     counts = dict(bandit.counts - tenure.saved_counts)
@@ -59,6 +61,7 @@ def capture(tenure: Tenure) -> Capture:
         catalog.unsaved = {}
         catalog_position = tenure.extents["catalog"].topic_id, catalog.next_offsets[0]
 
+    shard_count = min(len(tenure.extents[role].ends) for role in ("requests", "decisions"))
     horizon, token, time = bandit.join.horizon, uuid4().hex, tenure.around.clock.now_ms()
     event_time = bandit.clock.now
     arrays, notes = ordered_state(bandit)
@@ -85,8 +88,9 @@ def capture(tenure: Tenure) -> Capture:
             catalog=changed_ads,
             catalog_position=catalog_position,
             lease_claim=claim,
+            shard_count=shard_count,
         )
 
     is_empty = not (counts or changed_ads or marks or any(len(array) for array in evidence.values()))
     is_empty &= not tenure.leasing.is_worth_storing(claim)
-    return Capture(tenure.outbox.ticket(), offsets, is_empty, build, claim)
+    return Capture(token, tenure.last_seen(), tenure.outbox.ticket(), offsets, is_empty, build, claim)

@@ -62,7 +62,7 @@ class Resumption:
 
     def is_replaced(self, role: Role, partition: int, saved: int | None, topic_id: str | None) -> bool:
         extent = self.extents[role]
-        if partition >= len(extent.ends) or topic_id not in (None, extent.topic_id):
+        if partition >= len(extent.ends) or extent.was_recreated_since(topic_id):
             return True
         return saved is not None and saved > extent.ends[partition]
 

@@ -1,9 +1,11 @@
 """Takes over shards: 1. claim them, 2. load their checkpoints, 3. replay later decisions, 4. read on."""
 
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from threading import Event
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,7 @@ import structlog
 from stream_bandit import wire
 from stream_bandit.columns.bundle import section, unpack
 from stream_bandit.columns.kernel import Arrays
-from stream_bandit.engine.ad import parse_ad
+from stream_bandit.engine.ad import Ad, parse_ad
 from stream_bandit.engine.batches import NO_AD, REASON_NAMES, Choices
 from stream_bandit.engine.snapshot import load_ordered_state
 from stream_bandit.errors import DamagedState
@@ -25,9 +27,12 @@ from stream_bandit.service.segments import Restored, from_segments
 from stream_bandit.service.tenure import Tenure
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
-from stream_bandit.store import News, Store, StoredShard
+from stream_bandit.store import Change, LastSeen, News, Store, StoredShard
 
 log = structlog.get_logger()
+
+_ADS_PER_STEP = 10_000
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -42,16 +47,38 @@ class _SavedState:
 @dataclass(frozen=True)
 class Loaded:
     epochs: dict[int, int]
+    checkpoints: dict[int, str | None]
+    server: str
     positions: dict[int, Position]
     states: list[_SavedState]
     evidence: News | None  # None if the shards join a tenure that has it already
-    ads: dict[str, dict[str, Any]]
+    lost_changes: list[Change]
+    ads: list[Ad]  # empty if the tenure has them already
     catalog_position: tuple[str | None, int]
     ad_ids: list[str]
 
 
-def load(store: Store, owner: str, shards: Collection[int], held: Collection[int], afresh: bool) -> Loaded:
-    """Steps 1 and 2. They touch only the database, so shards already owned go on serving meanwhile."""
+def load(
+    store: Store,
+    owner: str,
+    shards: Collection[int],
+    held: Mapping[int, int],
+    afresh: bool,
+    model_changes: Collection[Change],
+    abandoned: Event,
+) -> Loaded:
+    """Steps 1 and 2. They touch only the database, so shards already owned go on serving meanwhile.
+
+    `held` has those shards' epochs, and `model_changes` what the worker expects to find in the evidence log. Raises
+    CancelledError soon after `abandoned` is set.
+    """
+
+    def unless_abandoned(items: Iterable[_Item]) -> Iterator[_Item]:
+        for item in items:
+            if abandoned.is_set():
+                raise CancelledError
+            yield item
+
     claim = store.claim(shards, owner, held)
     try:
         states = []
@@ -59,8 +86,9 @@ def load(store: Store, owner: str, shards: Collection[int], held: Collection[int
             if token not in claim.states:
                 raise DamagedState("Its row in bandit_checkpoints is missing.")
             arrays, notes = unpack(claim.states[token])
-            segments = store.segments([stored.shard for stored in claim.shards if stored.checkpoint == token])
-            states.append(_SavedState(arrays, notes, from_segments(segments, notes["horizon"])))
+            of_shards = [stored.shard for stored in claim.shards if stored.checkpoint == token]
+            with closing(store.segments(of_shards)) as segments:
+                states.append(_SavedState(arrays, notes, from_segments(unless_abandoned(segments), notes["horizon"])))
         positions = {stored.shard: _position_of(stored) for stored in claim.shards}
         evidence = store.news(None) if afresh else None
     except DamagedState as error:
@@ -68,9 +96,15 @@ def load(store: Store, owner: str, shards: Collection[int], held: Collection[int
             f"Cannot open the checkpoint of shards {sorted(shards)}. {error} Nothing was changed. "
             "Damaged state can be restored from a backup of the database: later events are then read from Kafka."
         ) from None
-    ads, catalog_offset = store.catalog()
+    records, catalog_offset = store.catalog()
+    ads = [parse_ad(record) for record in unless_abandoned(records.values())] if afresh else []
+    ad_ids, lost = store.ad_ids(), store.lost(model_changes)
     epochs = {stored.shard: stored.epoch for stored in claim.shards}
-    return Loaded(epochs, positions, states, evidence, ads, (claim.catalog_topic_id, catalog_offset), store.ad_ids())
+    tokens = {stored.shard: stored.checkpoint for stored in claim.shards}
+    # This took several transactions. They agree if the claim still stands, since a rewind to before it would undo it.
+    store.verify(LastSeen(owner, epochs, tokens, Change(), claim.server))
+    catalog_position = claim.catalog_topic_id, catalog_offset
+    return Loaded(epochs, tokens, claim.server, positions, states, evidence, lost, ads, catalog_position, ad_ids)
 
 
 def _position_of(stored: StoredShard) -> Position:
@@ -82,8 +116,11 @@ def _position_of(stored: StoredShard) -> Position:
     return Position(topic_ids, clicks_resume=position.clicks_resume, renders_resume=position.renders_resume)
 
 
-def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
-    """Steps 3 and 4. If this raises, the tenure is no longer whole."""
+def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> Generator[None]:
+    """Steps 3 and 4, a little at a time, so that the worker can stay in the group however long they take.
+
+    Until this is exhausted, the tenure must not serve or be checkpointed.
+    """
     if loaded.evidence is None:
         for feed in tenure.events:
             feed.follow(resumption.extents[feed.role])
@@ -91,15 +128,25 @@ def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
     else:
         tenure.extents = resumption.extents
         tenure.learn(loaded.evidence)
-    _resume_catalog(tenure, loaded, resumption)
-    _restore(tenure, loaded)
-    tenure.epochs.update(loaded.epochs)
+    yield from _resume_catalog(tenure, loaded, resumption)
+    yield from _restore(tenure, loaded)
+    decisions = resumption.extents["decisions"]
+    for shard, token in loaded.checkpoints.items():
+        if token is None and decisions.ends[shard] > decisions.starts[shard]:
+            # The shard has served before, and the database may have lost the record of when it first did.
+            loaded.positions[shard] = Position()
+    tenure.checkpoints.update(loaded.checkpoints)
     tenure.positions.update(loaded.positions)
     for feed in tenure.events:
         for position in loaded.positions.values():
             _resume_events(feed.role, position, resumption)
         feed.start(tenure.positions)
-    _replay(tenure, loaded.positions, resumption)
+    yield from _replay(tenure, loaded.positions, resumption)
+    join = tenure.bandit.join
+    for state in loaded.states:
+        # The replayed decisions were made under the window of the checkpoint's worker, which is listed first.
+        for window_ms, _ in state.notes.get("windows", ())[:1]:
+            join.window.honour(window_ms, join.impressions.newest)
 
     extent, offsets = resumption.extents["requests"], {}
     answered = tenure.answered.by_shard(
@@ -110,11 +157,12 @@ def adopt(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
         offsets[shard] = resumption.offset(
             "requests", shard, position.requests, position.topic_ids.get("requests"), known
         )
+    tenure.epochs.update(loaded.epochs)
     tenure.requests.assign(offsets)
     tenure.watermark = Watermark(tenure.bandit, tenure.requests, tenure.events, tenure.around.clock)
 
 
-def _resume_catalog(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> None:
+def _resume_catalog(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> Iterator[None]:
     catalog, feed = tenure.bandit.catalog, tenure.catalog
     afresh = loaded.evidence is not None
     catalog.slots_of(loaded.ad_ids)
@@ -122,15 +170,18 @@ def _resume_catalog(tenure: Tenure, loaded: Loaded, resumption: Resumption) -> N
         topic_id, saved = loaded.catalog_position
         offset = resumption.offset("catalog", 0, saved if topic_id else None, topic_id)
         feed.assign({0: offset})
+        for start in range(0, len(loaded.ads), _ADS_PER_STEP):
+            catalog.upsert(loaded.ads[start : start + _ADS_PER_STEP])
+            yield
         if afresh:
-            catalog.upsert([parse_ad(record) for record in loaded.ads.values()])
             feed.applied = offset
         if 0 in loaded.epochs:
             feed.unsaved = {}
-    feed.catch_up(resumption.extents["catalog"].ends)
+    with suppress(wire.RegistryUnavailable):  # The rest is read while serving, once its schema can be fetched.
+        yield from feed.pump_to(resumption.extents["catalog"].ends)
 
 
-def _restore(tenure: Tenure, loaded: Loaded) -> None:
+def _restore(tenure: Tenure, loaded: Loaded) -> Iterator[None]:
     bandit = tenure.bandit
     if loaded.evidence is not None and loaded.states:
         load_ordered_state(bandit, loaded.states[0].arrays, loaded.states[0].notes)
@@ -149,12 +200,14 @@ def _restore(tenure: Tenure, loaded: Loaded) -> None:
             bandit.catalog.terms.numbers(table)
         for batch in sightings:
             bandit.gate.sightings.append({**batch, "ad": bandit.catalog.slots_of_keys(batch["ad"])})
+            yield
         while impressions:
             batch = impressions.pop(0)
             if "terms" in batch:
                 batch["terms"] = bandit.catalog.terms.numbers_of_keys(batch["terms"])
             batch["ad"] = bandit.catalog.slots_of_keys(batch["ad"])
             bandit.join.adopt(batch, progress["cutoffs"], progress["gaps"])
+            yield
 
 
 def _resume_events(role: Role, position: Position, resumption: Resumption) -> None:
@@ -172,7 +225,7 @@ def _resume_events(role: Role, position: Position, resumption: Resumption) -> No
         new_read.append(max(resumption.offset(role, partition, read.get(partition), topic_id), new_resume[-1]))
 
 
-def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumption) -> None:
+def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumption) -> Iterator[None]:
     around, bandit = tenure.around, tenure.bandit
     checkpointed = np.zeros(max(positions) + 1, np.int64)
     offsets = {}
@@ -203,6 +256,6 @@ def _replay(tenure: Tenure, positions: dict[int, Position], resumption: Resumpti
     if any(offset < ends[shard] for shard, offset in offsets.items()):
         with closing(Feed(around.broker.reader("decisions"), apply, around.settings.batch_size)) as feed:
             feed.assign(offsets)
-            feed.catch_up(ends)
+            yield from feed.pump_to(ends)
             offsets = feed.next_offsets
     tenure.outbox.next_offsets.update(offsets)

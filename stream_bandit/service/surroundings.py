@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stream_bandit import wire
 from stream_bandit.service.broker import Broker, Clock
+from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.settings import Settings
 
@@ -15,3 +16,4 @@ class Surroundings:
     codec: wire.Codec
     clock: Clock
     monitor: Monitor
+    model_changes: ModelChanges

@@ -3,7 +3,9 @@
 import os
 import socket
 import threading
+from collections.abc import Generator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from uuid import uuid4
 
 import numpy as np
@@ -14,19 +16,23 @@ from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import recovery
 from stream_bandit.service.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
 from stream_bandit.service.checkpointer import Checkpointer
+from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.position import Resumption
 from stream_bandit.service.surroundings import Surroundings
 from stream_bandit.service.surveyor import Surveyor
 from stream_bandit.service.tenure import Tenure
 from stream_bandit.settings import Settings
-from stream_bandit.store import Fenced, Store, StoreUnavailable
+from stream_bandit.store import Fenced, Rewound, Store, StoreUnavailable
 
 log = structlog.get_logger()
 
 _WAIT_S = 0.05
 _HANDOVER_S = 10.0
 _RETRY_MS = 1000
+_REBUILD_WAITS_MS = (0, 250, 500, 1000, 2000, 4000, 8000)  # while Kafka keeps refusing decisions
+_FAULTS_APART_MS = 20_000
+_RECOVERY_STEP_MS = 100  # between turns of the loop, each of which polls the group and looks for a signal
 
 
 class Worker:
@@ -43,15 +49,18 @@ class Worker:
         self._clock = clock or SystemClock()
         self._executor = executor or ThreadPoolExecutor(4, "stream-bandit")
         self.monitor = Monitor(settings, self._clock, store, self._executor)
-        self._around = Surroundings(settings, broker, wire.Codec.from_settings(settings), self._clock, self.monitor)
+        codec = wire.Codec.from_settings(settings, self._clock.elapsed_ms, self._executor)
+        self._around = Surroundings(settings, broker, codec, self._clock, self.monitor, ModelChanges(self.monitor))
         self._surveyor = Surveyor(self._around, self._executor)
         self.tenure: Tenure | None = None
         self._checkpointer: Checkpointer | None = None
         self._assigned: set[int] = set()
         self._answerable = 0  # shards below this have a partition of the decisions topic
         self._loading: Future[recovery.Loaded] | None = None
-        self._load_is_wanted = False
+        self._load_abandoned = threading.Event()
+        self._adopting: Generator[None] | None = None  # the rest of a recovery, after its checkpoints are loaded
         self._next_load_at = 0
+        self._faults_in_a_row = self._faulted_at = 0
         self._must_join = True
         self._is_member = False
 
@@ -77,21 +86,30 @@ class Worker:
                     self._around.codec.prepare(kind)
                 self._must_join = False
                 self._broker.join(self)
-            self._broker.poll(0 if self.tenure else _WAIT_S)
-            self._watch_topics()
-            self._keep_up_with_the_store()
-            if self.tenure is not None:
+            self._broker.poll(0 if self.tenure or self._adopting else _WAIT_S)
+            if self._adopting is None:
+                self._watch_topics()
+                self._keep_up_with_the_store()
+            self._continue_adopting()
+            if self.tenure is not None and self._adopting is None:
                 self.tenure.step(_WAIT_S)
-            self.monitor.working("registry")
+            if self.tenure is not None and self.tenure.blocked:
+                self.monitor.failing("registry", next(iter(self.tenure.blocked.values())).cause)
+            else:
+                self.monitor.working("registry")
         except Fenced as error:
             self._give_up(error)
         except wire.RegistryUnavailable as error:
             self.monitor.failing("registry", error)
             self._broker.poll(_WAIT_S)
+        if not self._wanted():
+            for part in ("recovery", "rebuild", "rewind"):
+                self.monitor.working(part)
         held = self.tenure.epochs.keys() if self.tenure else set()
         self.monitor.step(self.tenure, has_its_shards=self._is_member and self._assigned <= held)
 
     def close(self) -> None:
+        self._abandon_recovery()
         self._end_tenure()
         self._broker.close()
         self._executor.shutdown(wait=False, cancel_futures=True)
@@ -101,8 +119,10 @@ class Worker:
         self._is_member = True
 
     def revoked(self, shards: set[int]) -> None:
+        if not shards:
+            return
         self._assigned -= shards
-        self._load_is_wanted = False
+        self._abandon_recovery()
         if self.tenure is None or not (owned := shards & self.tenure.epochs.keys()):
             return
         stored = self._store_now()
@@ -118,15 +138,23 @@ class Worker:
         log.warning("shards_lost", shards=sorted(self._assigned), cause="The group no longer counts this worker in.")
         self._assigned.clear()
         self._is_member = False
-        self._load_is_wanted = False
+        self._abandon_recovery()
         self._end_tenure()
 
     def _give_up(self, error: Fenced) -> None:
         log.warning("shards_lost", shards=sorted(self._assigned), cause=str(error))
         self._assigned.clear()
         self._is_member = False
-        self._load_is_wanted, self._must_join = False, True
+        self._must_join = True
+        self._abandon_recovery()
         self._end_tenure()
+
+    def _abandon_recovery(self) -> None:
+        self._load_abandoned.set()
+        if self._adopting is not None:
+            self._adopting.close()
+            self._adopting = None
+            self._end_tenure()  # It holds only a part of the new shards' state.
 
     def _end_tenure(self) -> None:
         if self.tenure is not None:
@@ -137,14 +165,25 @@ class Worker:
         """Go on serving, but store nothing more until the state has been rebuilt."""
         if self.tenure is not None and not self.tenure.doubt:
             log.warning("rebuilding", cause=cause)
+            self.monitor.failing("rebuild", cause)
             self.tenure.doubt = cause
+
+    def _rewound(self, error: Rewound) -> None:
+        self.monitor.failing("rewind", error)
+        if self.tenure is not None:
+            self.tenure.leasing.void()  # The database may no longer know of this lease, and a rebuild brings another.
+        self._doubt(str(error))
 
     def _store_now(self) -> bool:
         try:
-            return self._checkpointer is not None and self._checkpointer.store_now(_HANDOVER_S)
+            return (
+                self._adopting is None and self._checkpointer is not None and self._checkpointer.store_now(_HANDOVER_S)
+            )
         except Fenced as error:
             self._give_up(error)
-            return False
+        except Rewound as error:
+            self._rewound(error)
+        return False
 
     def _watch_topics(self) -> None:
         if (survey := self._surveyor.step()) is None:
@@ -160,7 +199,7 @@ class Worker:
             # Recovery then finds what is missing, and stops unless it was told to skip.
             log.warning("rebuilding", cause=cause)
             self._store_now()
-            self._load_is_wanted = False
+            self._abandon_recovery()
             self._end_tenure()
 
     def _keep_up_with_the_store(self) -> None:
@@ -168,23 +207,40 @@ class Worker:
         if tenure is not None and tenure.outbox.fault and not tenure.doubt:
             tenure.leasing.void()  # What another has written may have used the limits.
             self._doubt(tenure.outbox.fault)
-        if self._checkpointer is not None:
-            self._checkpointer.step()
+            self._back_off()
+        try:
+            if self._checkpointer is not None:
+                self._checkpointer.step()
+        except Rewound as error:
+            self._rewound(error)
         if self._loading is not None:
             if self._loading.done():
                 self._finish_loading()
-            return
-        held = set(tenure.epochs) if tenure else set()
-        afresh = tenure is None or bool(tenure.doubt)
-        wanted = {shard for shard in self._assigned if shard < self._answerable and (afresh or shard not in held)}
-        if wanted and self._clock.elapsed_ms() >= self._next_load_at:
-            self._loading = self._executor.submit(recovery.load, self._store, self.name, wanted, held, afresh)
-            self._load_is_wanted = True
+        elif (wanted := self._wanted()) and self._clock.elapsed_ms() >= self._next_load_at:
+            self.monitor.failing("recovery", f"Shards {sorted(wanted)} are being recovered.")
+            held, afresh = dict(tenure.epochs) if tenure else {}, tenure is None or bool(tenure.doubt)
+            self._load_abandoned = threading.Event()
+            expected = self._around.model_changes.seen
+            self._loading = self._executor.submit(
+                recovery.load, self._store, self.name, wanted, held, afresh, expected, self._load_abandoned
+            )
+
+    def _back_off(self) -> None:
+        """The first rebuild after a fault in the decisions topic starts at once, and each further one waits longer."""
+        now = self._clock.elapsed_ms()
+        self._faults_in_a_row = self._faults_in_a_row + 1 if now - self._faulted_at < _FAULTS_APART_MS else 0
+        self._faulted_at = now
+        self._next_load_at = now + _REBUILD_WAITS_MS[min(self._faults_in_a_row, len(_REBUILD_WAITS_MS) - 1)]
+
+    def _wanted(self) -> set[int]:
+        """The shards that this worker should serve, and whose state it lacks or doubts."""
+        whole = self.tenure.epochs if self.tenure and not self.tenure.doubt else {}
+        return {shard for shard in self._assigned if shard < self._answerable and shard not in whole}
 
     def _finish_loading(self) -> None:
         assert self._loading is not None
         job, self._loading = self._loading, None
-        if not self._load_is_wanted:
+        if self._load_abandoned.is_set():
             return
         self._next_load_at = self._clock.elapsed_ms() + _RETRY_MS
         try:
@@ -192,27 +248,33 @@ class Worker:
         except StoreUnavailable as error:
             self.monitor.failing("database", error)
             return
+        except Rewound as error:
+            self._rewound(error)
+            return
         self.monitor.working("database")
+        self._around.model_changes.report_lost(loaded.lost_changes)
         # Decisions of this worker's that are still on their way must be in the log before it is read.
         if not self._broker.flush(_HANDOVER_S) or (extents := self._surveyor.survey_now()) is None:
             return
-        self._adopt(loaded, Resumption(self._settings, extents))
+        self._adopting = self._adopt(loaded, Resumption(self._settings, extents))
 
-    def _adopt(self, loaded: recovery.Loaded, resumption: Resumption) -> None:
+    def _adopt(self, loaded: recovery.Loaded, resumption: Resumption) -> Generator[None]:
         started = self._clock.elapsed_ms()
         if loaded.evidence is not None:
             self._end_tenure()
-            self.tenure = Tenure(self._around, self._seed(loaded.epochs))
-            self._checkpointer = Checkpointer(self.tenure, self._store, self._executor)
-        assert self.tenure is not None and self._checkpointer is not None
-        if self.tenure.extents and self.tenure.follow(resumption.extents, started):
-            return
-        try:
-            recovery.adopt(self.tenure, loaded, resumption)
-        except (BrokerUnavailable, wire.RegistryUnavailable) as error:
-            self.monitor.failing("kafka" if isinstance(error, BrokerUnavailable) else "registry", error)
-            self._end_tenure()
-            return
+            tenure = Tenure(self._around, self.name, loaded.server, self._seed(loaded.epochs))
+            with ExitStack() as unless_finished:
+                unless_finished.callback(tenure.close)
+                yield from recovery.adopt(tenure, loaded, resumption)
+                unless_finished.pop_all()
+            self.tenure, self._checkpointer = tenure, Checkpointer(tenure, self._store, self._executor)
+        else:
+            assert self.tenure is not None
+            if self.tenure.follow(resumption.extents, started):
+                return
+            yield from recovery.adopt(self.tenure, loaded, resumption)
+        self._adopting = None
+        assert self._checkpointer is not None
         # Once offsets have been skipped, the old checkpoint no longer describes what will be in the log.
         if resumption.skipped and not self._store_now():
             self._end_tenure()
@@ -226,6 +288,19 @@ class Worker:
             open_impressions=len(self.tenure.bandit.join.impressions),
             seconds=(self._clock.elapsed_ms() - started) / 1000,
         )
+
+    def _continue_adopting(self) -> None:
+        if self._adopting is None:
+            return
+        pause_at = self._clock.elapsed_ms() + _RECOVERY_STEP_MS
+        try:
+            for _ in self._adopting:
+                if self._clock.elapsed_ms() >= pause_at:
+                    return
+            self._adopting = None
+        except (BrokerUnavailable, wire.RegistryUnavailable) as error:
+            self.monitor.failing("kafka" if isinstance(error, BrokerUnavailable) else "registry", error)
+            self._abandon_recovery()
 
     def _seed(self, epochs: dict[int, int]) -> int | None:
         """Workers given one seed must not all draw the same numbers, nor a restart repeat them."""

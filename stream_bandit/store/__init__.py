@@ -1,7 +1,29 @@
 """Checkpoints in SQL: Postgres for production, SQLite for the demo."""
 
 from stream_bandit.store.database import StoreUnavailable
-from stream_bandit.store.records import Checkpoint, Claim, Fenced, News, ShardCheckpoint, StoredShard
+from stream_bandit.store.records import (
+    Change,
+    Checkpoint,
+    Claim,
+    Fenced,
+    LastSeen,
+    News,
+    Rewound,
+    ShardCheckpoint,
+    StoredShard,
+)
 from stream_bandit.store.store import Store
 
-__all__ = ["Checkpoint", "Claim", "Fenced", "News", "ShardCheckpoint", "Store", "StoreUnavailable", "StoredShard"]
+__all__ = [
+    "Change",
+    "Checkpoint",
+    "Claim",
+    "Fenced",
+    "LastSeen",
+    "News",
+    "Rewound",
+    "ShardCheckpoint",
+    "Store",
+    "StoreUnavailable",
+    "StoredShard",
+]

@@ -1,5 +1,6 @@
 """Connections, transactions and migrations."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,16 +10,25 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from stream_bandit import resources
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.store.tables import VERSION_TABLE
+from stream_bandit.store.tables import VERSION_TABLE, shards
 
 REVISION = "0003"
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg", "sqlite": "sqlite"}
 # A dead server or network must show up as an error within seconds. The URL can override each of these.
 _POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "5"}
-# A worker that freezes in mid-checkpoint must not keep the deployment's lock from the others.
-_POSTGRES_TIMEOUTS = sa.text(
-    "SELECT set_config('idle_in_transaction_session_timeout', '5s', true), set_config('lock_timeout', '20s', true)"
-)
+# A worker that freezes in mid-checkpoint must not keep the deployment's lock from the others, so the server ends a
+# transaction that is idle for this long. A worker that is merely slow asks for more time when it tries again.
+_IDLE_S, _LONGEST_IDLE_S = 5, 160
+# With synchronous_commit off, a server process that crashes could lose commits without a change of identity.
+_POSTGRES_LOCKING = sa.text("""
+    SELECT set_config('idle_in_transaction_session_timeout', :idle, true), set_config('lock_timeout', '20s', true),
+        set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local'), true)
+""")
+_POSTGRES_IDENTITY = sa.text("""
+    SELECT concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), oid, pg_relation_filenode(:table)),
+        current_setting('transaction_read_only')::boolean
+    FROM pg_database WHERE datname = current_database()
+""")
 _MIGRATION_LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('stream-bandit migrations'))")
 
 
@@ -45,16 +55,25 @@ class Database:
         if self._is_postgres:
             parsed = parsed.set(query={**_POSTGRES_DEFAULTS, **parsed.query})
         self._name = parsed.set(query={})._replace(username=None, password=None, drivername=parsed.get_backend_name())
-        self._engine = sa.create_engine(parsed, pool_pre_ping=True, hide_parameters=True)
+        # PgBouncer in transaction mode gives each transaction any server connection, which lacks what was prepared.
+        options = {"prepare_threshold": None} if self._is_postgres else {}
+        self._engine = sa.create_engine(parsed, pool_pre_ping=True, hide_parameters=True, connect_args=options)
+        self._idle_s = _IDLE_S
 
     @contextmanager
     def transaction(self, locking: bool = False) -> Iterator[sa.Connection]:
+        """Pass `locking` for one that writes, so that others never wait long for its locks."""
+        began = time.monotonic()
         try:
             with self._engine.begin() as connection:
                 if locking and self._is_postgres:
-                    connection.execute(_POSTGRES_TIMEOUTS)
+                    connection.execute(_POSTGRES_LOCKING, {"idle": f"{self._idle_s}s"})
                 yield connection
+            if locking and time.monotonic() - began < _IDLE_S:
+                self._idle_s = _IDLE_S
         except sa.exc.DBAPIError as error:
+            if locking and error.connection_invalidated and time.monotonic() - began >= self._idle_s:
+                self._idle_s = min(2 * self._idle_s, _LONGEST_IDLE_S)
             cause = str(error.orig).strip().partition("\n")[0]
             raise StoreUnavailable(f"Cannot use the database {self._name}: {cause}") from None
 
@@ -65,6 +84,19 @@ class Database:
             start = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ" if self._is_postgres else "BEGIN"
             connection.exec_driver_sql(start)
             yield connection
+
+    def identity(self, connection: sa.Connection) -> str:
+        """A name that changes whenever commits may have been lost: at a restart, a failover or a restore.
+
+        Raises StoreUnavailable on a read-only replica, whose state is not the deployment's until it is promoted.
+        """
+        if not self._is_postgres:
+            return str(connection.scalar(sa.text("PRAGMA schema_version")))  # Restoring a backup changes it.
+        identity, is_read_only = connection.execute(_POSTGRES_IDENTITY, {"table": shards.name}).one()
+        if is_read_only:
+            self._engine.dispose()  # The address may lead to the new primary by now, but open connections do not.
+            raise StoreUnavailable(f"Cannot use the database {self._name}: it is read-only, as a replica is.")
+        return str(identity)
 
     def migrate(self) -> None:
         # Alembic is slow to import, and only `init` needs it.

@@ -1,5 +1,7 @@
 """The deployment's evidence: a numbered log of changes, summed now and then into a dated base."""
 
+from collections.abc import Iterable
+
 import sqlalchemy as sa
 
 from stream_bandit.columns.bundle import pack, unpack
@@ -7,11 +9,12 @@ from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine.rules.periods import forget_past
 from stream_bandit.evidence import Ledger
 from stream_bandit.store.database import StoreUnavailable, upsert
-from stream_bandit.store.records import News
+from stream_bandit.store.records import Change, News, Rewound
 from stream_bandit.store.tables import deployments, evidence, rows_of
 
 CHANGES_PER_BASE = 64
 ROLLBACK = "rollback"  # the token of a rollback's change, and of the base that undoes it
+WARM_START = "warm start"  # the token of a warm start's change
 _MINUTE, _HOUR = 60_000, 3_600_000
 # Up to each age, one base is kept for every so long.
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
@@ -43,11 +46,28 @@ class EvidenceLog:
         self._insert(False, seq, token, time, change)
         return seq
 
-    def since(self, seen: int | None, own_token: str = "") -> News:
-        """Other writers' changes after `seen`; or everything, if that is None or those changes are gone."""
+    def change(self, seq: int) -> Change | None:
+        """The change with this number, unless it has been summed into a base and deleted."""
+        if not seq:
+            return Change()
+        return next(iter(self._find(evidence.c.seq == seq)), None)
+
+    def lost(self, changes: Iterable[Change]) -> list[Change]:
+        """Those that the log has no longer reached, or whose numbers other changes have taken."""
         latest = self.latest()
-        if seen is not None and (parts := self._between(seen, latest, own_token)) is not None:
-            return News(latest, parts, complete=False)
+        return [change for change in changes if change.seq > latest or self.change(change.seq) not in (None, change)]
+
+    def require(self, change: Change) -> None:
+        if self.lost([change]):
+            raise Rewound(f"change number {change.seq} of the evidence")
+
+    def since(self, seen: Change | None, own_token: str = "") -> News:
+        """Other writers' changes after `seen`; or everything, if that is None or too old to be checked."""
+        latest = self.latest()
+        if seen is not None:
+            self.require(seen)
+            if self.change(seen.seq) and (parts := self._between(seen.seq, latest, own_token)) is not None:
+                return self._news(seen.seq, latest, parts, complete=False)
         return self.through(latest)
 
     def through(self, seq: int) -> News:
@@ -56,7 +76,7 @@ class EvidenceLog:
         parts = self._between(base.seq if base else 0, seq)
         if parts is None:
             raise StoreUnavailable(f"The table {evidence.name} lacks some of the changes up to number {seq}.")
-        return News(seq, [unpack(base.data)[0], *parts] if base else parts, complete=True)
+        return self._news(0, seq, [unpack(base.data)[0], *parts] if base else parts, complete=True)
 
     def needs_base(self, seq: int) -> bool:
         base = self._connection.scalar(sa.select(sa.func.max(evidence.c.seq)).where(self._bases))
@@ -67,10 +87,15 @@ class EvidenceLog:
         self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq == seq))
         self._insert(True, seq, ROLLBACK, time, contents)
 
-    def compact(self, seq: int, time: int, event_time: int) -> None:
+    def summed(self, seq: int, event_time: int) -> Arrays:
+        """The contents of a base at this number."""
         ledger = total(self.through(seq))
         forget_past(ledger, event_time)
-        self._insert(True, seq, "", time, ledger.contents())
+        return ledger.contents()
+
+    def compact(self, seq: int, time: int, contents: Arrays) -> None:
+        """Add a base, and delete the changes and older bases that are no longer needed."""
+        self._insert(True, seq, "", time, contents)
         # One run of changes stays, so that workers a little behind need not read the base.
         self._connection.execute(evidence.delete().where(self._changes, evidence.c.seq <= seq - CHANGES_PER_BASE))
         bases = sa.select(*evidence.c["seq", "created_at", "token"]).where(self._bases, evidence.c.seq < seq)
@@ -82,6 +107,15 @@ class EvidenceLog:
             else:
                 periods.add((spacing, base.created_at // spacing))
         self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq.in_(surplus)))
+
+    def _news(self, after: int, through: int, parts: list[Arrays], complete: bool) -> News:
+        in_range = evidence.c.seq.between(after + 1, through)
+        model_changes = self._find(in_range & evidence.c.token.in_([ROLLBACK, WARM_START])) if parts else []
+        return News(self.change(through) or Change(through), parts, complete, model_changes)
+
+    def _find(self, condition: sa.ColumnElement[bool]) -> list[Change]:
+        query = sa.select(*evidence.c["seq", "token", "created_at"]).where(self._changes, condition)
+        return [Change(*row) for row in self._connection.execute(query)]
 
     def _between(self, after: int, through: int, skipped_token: str = "") -> list[Arrays] | None:
         wanted = sa.case((evidence.c.token != skipped_token, evidence.c.data))

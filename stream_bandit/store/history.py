@@ -14,6 +14,7 @@ from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.evidence import Ledger, rollbacks
 from stream_bandit.evidence.ledger import is_record
 from stream_bandit.store.evidence_log import ROLLBACK, EvidenceLog, total
+from stream_bandit.store.records import Change
 from stream_bandit.store.tables import evidence, rows_of
 
 
@@ -30,7 +31,7 @@ class State:
 @dataclass(frozen=True)
 class Rollback:
     target: State
-    latest: int  # the change that `present` runs through
+    latest: Change  # the change that `present` runs through
     present: Arrays
     change: Arrays
 
@@ -57,7 +58,8 @@ class History:
             raise InvalidInput("No state is retained from that time or before. See `stream-bandit rollback --list`.")
         if (target := earlier[-1]).seq == latest:
             raise InvalidInput("Nothing has been learned since that time, so there is nothing to roll back.")
-        present, change = total(self._log.through(latest)).contents(), Ledger()
+        everything, change = self._log.through(latest), Ledger()
+        present = total(everything).contents()
         if target.is_base:
             change.merge(_learned(total(self._log.through(target.seq)).contents(), 1))
             change.merge(_learned(present, -1))
@@ -66,14 +68,15 @@ class History:
             for data in self._connection.scalars(later):
                 change.merge(_learned(unpack(data)[0], -1))
         rollbacks.add_span(change, target.time, now_ms)
-        return Rollback(target, latest, present, change.contents())
+        return Rollback(target, everything.latest, present, change.contents())
 
     def apply(self, rollback: Rollback, now_ms: int) -> None:
         """The caller holds the deployment's lock. The state as of `now_ms` is kept, so that this can be undone."""
-        since = sa.select(evidence.c.seq).where(self._changes, evidence.c.seq > rollback.latest)
+        self._log.require(rollback.latest)
+        since = sa.select(evidence.c.seq).where(self._changes, evidence.c.seq > rollback.latest.seq)
         if self._connection.scalar(since.where(evidence.c.token == ROLLBACK)):
             raise StreamBanditError("Another rollback has just been made. Look at `stream-bandit status` first.")
-        self._log.pin(rollback.latest, now_ms, rollback.present)
+        self._log.pin(rollback.latest.seq, now_ms, rollback.present)
         self._log.append(ROLLBACK, now_ms + 1, rollback.change)
 
 

@@ -15,7 +15,13 @@ from stream_bandit.evidence.ledger import IMPRESSIONS, SPEND
 from stream_bandit.store.database import upsert
 from stream_bandit.store.tables import ads, arms, deployments, rows_of, totals
 
+# The transaction is idle while a statement is being built, and the server ends one that is idle for long.
+_ROWS_PER_STATEMENT = 5000
 _ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure")
+
+
+def _statements(rows: int) -> list[slice]:
+    return [slice(start, start + _ROWS_PER_STATEMENT) for start in range(0, rows, _ROWS_PER_STATEMENT)]
 
 
 class ReadableRows:
@@ -29,26 +35,28 @@ class ReadableRows:
         keys = np.union1d(change.ads.keys, change.books.keys)
         books, learned = change.books.get(keys), change.ads.get(keys)
         counts = books[:, :SPEND].round().astype(np.int64)
-        columns = {
-            "ad_key": keys.view(np.int64).tolist(),
-            "ad_id": [ad_ids.get(key) for key in keys.tolist()],
-            "impressions": counts[:, IMPRESSIONS].tolist(),
-            "clicks": counts[:, CLICKS].tolist(),
-            "spend_nanos": books[:, SPEND].tolist(),
-            "learned_clicks": learned[:, CLICKS].tolist(),
-            "exposure": learned[:, EXPOSURE].tolist(),
-        }
-        self._upsert(arms, columns, added=_ARM_SUMS)
+        for part in _statements(len(keys)):
+            columns = {
+                "ad_key": keys[part].view(np.int64).tolist(),
+                "ad_id": [ad_ids.get(key) for key in keys[part].tolist()],
+                "impressions": counts[part, IMPRESSIONS].tolist(),
+                "clicks": counts[part, CLICKS].tolist(),
+                "spend_nanos": books[part, SPEND].tolist(),
+                "learned_clicks": learned[part, CLICKS].tolist(),
+                "exposure": learned[part, EXPOSURE].tolist(),
+            }
+            self._upsert(arms, columns, added=_ARM_SUMS)
 
     def add_to_totals(self, counts: dict[str, int]) -> None:
         self._upsert(totals, {"name": list(counts), "value": list(counts.values())}, added=("value",))
 
     def update_catalog(self, changes: dict[str, dict[str, Any] | None], topic_id: str, offset: int) -> None:
-        kept = {ad_id: json.dumps(record) for ad_id, record in changes.items() if record is not None}
-        self._upsert(ads, {"ad_id": list(kept), "record": list(kept.values())})
-        if removed := [{"removed": ad_id} for ad_id in changes if ad_id not in kept]:
-            delete = ads.delete().where(self._ours(ads), ads.c.ad_id == sa.bindparam("removed"))
-            self._connection.execute(delete, removed)
+        ad_ids = list(changes)
+        for part in _statements(len(ad_ids)):
+            kept = {ad_id: json.dumps(changes[ad_id]) for ad_id in ad_ids[part] if changes[ad_id] is not None}
+            self._upsert(ads, {"ad_id": list(kept), "record": list(kept.values())})
+            if removed := [ad_id for ad_id in ad_ids[part] if ad_id not in kept]:
+                self._connection.execute(ads.delete().where(self._ours(ads), ads.c.ad_id.in_(removed)))
         update = deployments.update().where(self._ours(deployments))
         self._connection.execute(update.values(catalog_topic_id=topic_id, catalog_offset=offset))
 

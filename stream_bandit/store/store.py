@@ -1,11 +1,10 @@
 """One deployment's state in the database. An epoch on each shard fences out its former owners."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 import sqlalchemy as sa
 
@@ -13,10 +12,10 @@ from stream_bandit.columns.bundle import pack, unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine import report
 from stream_bandit.store.database import Database, upsert
-from stream_bandit.store.evidence_log import EvidenceLog
+from stream_bandit.store.evidence_log import WARM_START, EvidenceLog
 from stream_bandit.store.history import History, State
 from stream_bandit.store.readable import ReadableRows
-from stream_bandit.store.records import Checkpoint, Claim, Fenced, News, StoredShard
+from stream_bandit.store.records import Change, Checkpoint, Claim, Fenced, LastSeen, News, Rewound, StoredShard
 from stream_bandit.store.tables import checkpoints, deployments, rows_of, segments, shards
 
 
@@ -35,59 +34,83 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    def claim(self, wanted: Collection[int], owner: str, held: Collection[int] = ()) -> Claim:
-        """Raise these shards' epochs and return their checkpoints. Those in `held` must be the owner's still."""
+    def claim(self, wanted: Collection[int], owner: str, held: Mapping[int, int] | None = None) -> Claim:
+        """Raise these shards' epochs and return their checkpoints.
+
+        `held` has the epochs of the shards that the owner serves now. Raises Fenced if another has claimed one.
+        """
+        held = held or {}
         with self._database.transaction(locking=True) as connection:
+            server = self._database.identity(connection)
             self._lock(connection)
-            rows = {row.shard: row for row in connection.execute(sa.select(shards).where(self._ours(shards)))}
-            if lost := [shard for shard in held if shard not in rows or rows[shard].owner != owner]:
-                raise Fenced(f"Another worker has claimed shards {lost}.")
+            rows = self._shard_rows(connection, owner, held)
+            query = sa.select(*shards.c["shard", "position"]).where(self._ours(shards))
+            positions = {row.shard: row.position for row in connection.execute(query)}
             claimed = []
             for shard in sorted(wanted):
                 if row := rows.get(shard):
-                    stored = StoredShard(shard, row.epoch + 1, row.checkpoint, row.position)
+                    stored = StoredShard(
+                        shard, max(row.epoch, held.get(shard, 0)) + 1, row.checkpoint, positions[shard]
+                    )
                     connection.execute(self._update_shard(shard).values(epoch=stored.epoch, owner=owner))
                 else:
-                    stored = StoredShard(shard, 1, None, rows[0].position if 0 in rows else None)
-                    values = {"shard": shard, "epoch": 1, "owner": owner, "position": stored.position, "lag": 0}
-                    connection.execute(shards.insert().values(deployment=self._deployment, **values))
+                    stored = StoredShard(shard, held.get(shard, 0) + 1, None, positions.get(0))
+                    values = {"shard": shard, "epoch": stored.epoch, "position": stored.position, "lag": 0}
+                    connection.execute(shards.insert().values(deployment=self._deployment, owner=owner, **values))
                 claimed.append(stored)
             tokens = checkpoints.c.token.in_({shard.checkpoint for shard in claimed} - {None})
             states = connection.execute(sa.select(checkpoints).where(self._ours(checkpoints), tokens))
             topic_id = sa.select(deployments.c.catalog_topic_id).where(self._ours(deployments))
-            return Claim(claimed, {row.token: row.state for row in states}, connection.scalar(topic_id))
+            return Claim(claimed, {row.token: row.state for row in states}, connection.scalar(topic_id), server)
 
-    def segments(self, of_shards: Collection[int]) -> Iterator[bytes]:
+    def segments(self, of_shards: Collection[int]) -> Generator[bytes]:
         """Oldest first. Only an owner changes a shard's segments, so after a claim they hold still."""
         query = sa.select(segments.c.data).where(self._ours(segments), segments.c.shard.in_(of_shards))
         with self._database.transaction() as connection:
             yield from connection.scalars(query.order_by(segments.c.newest).execution_options(yield_per=64))
 
-    def save(self, checkpoint: Checkpoint, seen: int) -> News:
-        """Store the checkpoint in one transaction, and return the evidence from others since `seen`."""
+    def save(self, checkpoint: Checkpoint, seen: LastSeen) -> News:
+        """Store the checkpoint in one transaction, and return the evidence from others that is new to its worker.
+
+        Raises Fenced if a shard has a new owner, and Rewound if the database has lost anything in `seen`.
+        """
         with self._database.transaction(locking=True) as connection:
+            server = self._database.identity(connection)
             # The bulk goes first, so that other workers do not wait for it.
             self._add_segments(connection, checkpoint)
             self._lock(connection)
-            if not self._fence(connection, checkpoint):
+            EvidenceLog(connection, self._deployment).require(seen.evidence)
+            if not self._fence(connection, seen, checkpoint.token):
                 self._write(connection, checkpoint)
-            lease = self._lease(connection, checkpoint, seen)
-        with self._database.transaction() as connection:
-            log = EvidenceLog(connection, self._deployment)
-            news = log.since(seen, checkpoint.token)
-            if log.needs_base(news.seq):
-                log.compact(news.seq, checkpoint.time, checkpoint.horizon)
-            return replace(news, lease=lease)
+            lease = self._lease(connection, checkpoint, seen, server)
+        news = self._news(seen, checkpoint.token)
+        if news.latest.seq:
+            self._compact(checkpoint, news.latest)
+        return replace(news, lease=lease)
 
-    def news(self, seen: int | None) -> News:
+    def news(self, seen: LastSeen | None) -> News:
+        """The evidence that is new to a worker, with the same checks as `save`. With None, all the evidence."""
+        if seen is not None:
+            return self._news(seen)
+        with self._database.snapshot() as connection:
+            return EvidenceLog(connection, self._deployment).since(None)
+
+    def verify(self, seen: LastSeen) -> None:
+        """Raise Fenced or Rewound unless the worker's shards are as it left them."""
         with self._database.transaction() as connection:
-            return EvidenceLog(connection, self._deployment).since(seen)
+            self._database.identity(connection)
+            self._fence(connection, seen)
+
+    def lost(self, changes: Collection[Change]) -> list[Change]:
+        """Those of these changes to the evidence that the database has lost by going back in time."""
+        with self._database.snapshot() as connection:
+            return EvidenceLog(connection, self._deployment).lost(changes)
 
     def add_evidence(self, change: Arrays) -> None:
         """Add to what every worker has learned. They pick it up at their next checkpoint."""
         with self._database.transaction(locking=True) as connection:
             self._lock(connection)
-            EvidenceLog(connection, self._deployment).append(uuid4().hex, time.time_ns() // 10**6, change)
+            EvidenceLog(connection, self._deployment).append(WARM_START, time.time_ns() // 10**6, change)
             ReadableRows(connection, self._deployment).add_to_arms(change, {})
 
     def catalog(self) -> tuple[dict[str, dict[str, Any]], int]:
@@ -135,6 +158,13 @@ class Store:
             ReadableRows(connection, self._deployment).add_to_arms(rollback.change, {})
         return rollback.target
 
+    def _news(self, seen: LastSeen, own_token: str = "") -> News:
+        with self._database.snapshot() as connection:
+            server = self._database.identity(connection)
+            if not own_token:  # A checkpoint has just passed the fence.
+                self._fence(connection, seen)
+            return replace(EvidenceLog(connection, self._deployment).since(seen.evidence, own_token), server=server)
+
     def _update_shard(self, shard: int) -> sa.Update:
         return shards.update().where(self._ours(shards), shards.c.shard == shard)
 
@@ -143,29 +173,62 @@ class Store:
         unchanged = {"evidence_seq": deployments.c.evidence_seq}
         connection.execute(insert.on_conflict_do_update(index_elements=deployments.primary_key, set_=unchanged))
 
-    def _fence(self, connection: sa.Connection, checkpoint: Checkpoint) -> bool:
-        """Raise if any of its shards has a later owner. Return whether this checkpoint is stored already."""
-        query = sa.select(*shards.c["shard", "epoch", "checkpoint"]).where(self._ours(shards))
-        rows = {row.shard: row for row in connection.execute(query)}
-        if lost := [own.shard for own in checkpoint.shards if getattr(rows.get(own.shard), "epoch", 0) != own.epoch]:
-            raise Fenced(f"Another worker has claimed shards {lost}.")
-        return any(row.checkpoint == checkpoint.token for row in rows.values())
+    def _fence(self, connection: sa.Connection, seen: LastSeen, token: str = "") -> bool:
+        """Raise unless the worker's shards are as it left them. Return whether checkpoint `token` is stored already."""
+        rows = self._shard_rows(connection, seen.owner, seen.epochs)
+        for shard, epoch in seen.epochs.items():
+            if shard not in rows or rows[shard].epoch < epoch:
+                raise Rewound(f"this worker's claim of shard {shard}")
+            if rows[shard].epoch > epoch:
+                raise Fenced(f"Shard {shard} has been claimed again.")
+            if rows[shard].checkpoint not in (seen.checkpoints[shard], token):
+                raise Rewound(f"the last checkpoint of shard {shard}")
+        return any(rows[shard].checkpoint == token for shard in seen.epochs)
 
-    def _lease(self, connection: sa.Connection, checkpoint: Checkpoint, seen: int) -> Arrays | None:
-        """Grant the checkpoint its lease, once. A dead worker's lease goes with its row, when no shard needs that."""
+    def _shard_rows(self, connection: sa.Connection, owner: str, held: Mapping[int, int]) -> dict[int, sa.Row[Any]]:
+        """Each shard's owner, epoch and checkpoint. Raises Fenced if another worker has claimed any of `held`."""
+        query = sa.select(*shards.c["shard", "owner", "epoch", "checkpoint"]).where(self._ours(shards))
+        rows = {row.shard: row for row in connection.execute(query)}
+        # A rewound database issues epochs again, so the same epoch under another owner's name is a later claim too.
+        if lost := [s for s, epoch in held.items() if s in rows and rows[s].owner != owner and rows[s].epoch >= epoch]:
+            raise Fenced(f"Another worker has claimed shards {lost}.")
+        return rows
+
+    def _lease(self, connection: sa.Connection, checkpoint: Checkpoint, seen: LastSeen, server: str) -> Arrays | None:
+        """Grant the checkpoint its lease, once. A dead worker's lease goes with its row, when no shard needs that.
+
+        A lease is stamped with the server that its worker knew. Under any other server it may not be that worker's
+        last, so it counts as unknown, and nothing new is granted until its shards have been checkpointed again.
+        """
         if checkpoint.lease_claim is None:
             return None
+        query = sa.select(*checkpoints.c["token", "lease"]).where(self._ours(checkpoints))
+        stored = {row.token: unpack(row.lease) for row in connection.execute(query) if row.lease}
+        if checkpoint.token in stored:
+            return stored[checkpoint.token][0]
+        known = {token: lease for token, (lease, notes) in stored.items() if notes.get("server") == server}
         # From the shards, since an owner that has yet to checkpoint may be serving too.
-        stored = shards.outerjoin(checkpoints, self._ours(checkpoints) & (shards.c.checkpoint == checkpoints.c.token))
-        rows = sa.select(*checkpoints.c["token", "lease"]).select_from(stored).where(self._ours(shards)).distinct()
-        leases = {row.token: unpack(row.lease)[0] if row.lease else {} for row in connection.execute(rows)}
-        if granted := leases.pop(checkpoint.token, None):
-            return granted
-        news = EvidenceLog(connection, self._deployment).since(seen, checkpoint.token)
-        lease = checkpoint.lease_claim.grant(news.parts, news.complete, leases.values())
+        token_of = {shard: row.checkpoint for shard, row in self._shard_rows(connection, seen.owner, {}).items()}
+        others = {token_of.get(shard) for shard in {*token_of, *range(checkpoint.shard_count)}} - {checkpoint.token}
+        if seen.server != server:
+            others.add(None)  # This worker's own shards may have had an owner whose claim was lost.
+        news = EvidenceLog(connection, self._deployment).since(seen.evidence, checkpoint.token)
+        lease = checkpoint.lease_claim.grant(news.parts, news.complete, [known.get(token, {}) for token in others])
         own = checkpoints.update().where(self._ours(checkpoints), checkpoints.c.token == checkpoint.token)
-        connection.execute(own.values(lease=pack(lease)))
+        connection.execute(own.values(lease=pack(lease, {"server": seen.server})))
         return lease
+
+    def _compact(self, checkpoint: Checkpoint, latest: Change) -> None:
+        # The sum is worked out in a transaction that holds no lock, since it can take long.
+        with self._database.snapshot() as connection:
+            log = EvidenceLog(connection, self._deployment)
+            if not log.needs_base(latest.seq):
+                return
+            contents = log.summed(latest.seq, checkpoint.horizon)
+        with self._database.transaction(locking=True) as connection:
+            log = EvidenceLog(connection, self._deployment)
+            log.require(latest)
+            log.compact(latest.seq, checkpoint.time, contents)
 
     def _add_segments(self, connection: sa.Connection, checkpoint: Checkpoint) -> None:
         insert = upsert(connection, segments).values(deployment=self._deployment, token=checkpoint.token)

@@ -1,5 +1,6 @@
 """A whole deployment in memory, with an ad server that keeps its own books."""
 
+import sqlite3
 from collections import Counter, defaultdict
 from itertools import count
 
@@ -36,6 +37,17 @@ class Deployment:
     def kill(self, process):
         self.processes.remove(process)
         self.cluster.expel(process.broker)
+
+    def back_up(self):
+        backup = sqlite3.connect(":memory:")
+        with self.store._database.transaction() as connection:
+            connection.connection.driver_connection.backup(backup)
+        return backup
+
+    def restore(self, backup):
+        """The database loses every commit since the backup, as it does when a lagging replica is promoted."""
+        with self.store._database.transaction() as connection:
+            backup.backup(connection.connection.driver_connection)
 
     def run(self, seconds=4, step_ms=250):
         for _ in range(seconds * 1000 // step_ms):

@@ -12,6 +12,7 @@ from tests.simulated.process import Crash
 
 STEPS = 250
 WINDOW_S = 30
+LIMIT = 20
 
 
 class Schedule:
@@ -20,7 +21,11 @@ class Schedule:
         self.world = Deployment(shards=self.random.randint(1, 4), window_s=WINDOW_S, batch_size=16, seed=seed)
         self.frozen = []
         self.stalled = set()
-        self.wrote_late = False
+        self.wrote_late = self.refused_letters = False
+        self.backup = self.world.back_up()
+        self.is_limited = self.random.random() < 0.5
+        if self.is_limited:
+            self.world.put_ad("a", pricing="cpm", bid_micros=1000, max_impressions=LIMIT)
         weights = {
             self.step_a_worker: 90,
             self.run_a_job: 60,
@@ -29,6 +34,7 @@ class Schedule:
             self.send_click: 20,
             self.let_time_pass: 25,
             self.send_oddity: 4,
+            self.replicate: 3,
         }
         faults = {
             self.start_worker: 4,
@@ -36,7 +42,9 @@ class Schedule:
             self.freeze_or_wake: 4,
             self.toggle_database: 2,
             self.lose_a_reply: 2,
+            self.lose_last_commits: 3,
             self.toggle_kafka: 1,
+            self.toggle_refusal: 2,
             self.toggle_stall: 2,
             self.add_partition: 0.5,
             self.outlast_the_window: 1,
@@ -56,10 +64,13 @@ class Schedule:
         totals = world.store.status()["totals"]
         claimed = ("clicks", "duplicate_clicks", "mismatched_clicks", "late_clicks", "orphan_clicks")
         assert sum(totals[name] for name in claimed) == len(world.clicks)
-        set_aside = {tuple(headers.items()) for *_, headers in world.cluster.topics["dead-letters"].logs[0]}
-        assert len(set_aside) == totals["dead_letters"]
+        letters = world.cluster.topics["dead-letters"].logs[0]
+        set_aside = {(headers["topic"], headers["partition"], headers["offset"]) for *_, headers in letters}
+        unwritten = totals["dead_letters"] - len(set_aside)
+        assert unwritten == 0 or (unwritten > 0 and self.refused_letters)
         if not self.wrote_late:
             assert all(len(decisions) == 1 for decisions in world.decisions().values())
+            assert not self.is_limited or world.stored()[1].get("a", (0, 0))[0] <= LIMIT
 
         world.clock.elapsed += 3_600_000  # Event time runs on from the last requests, which may be old by now.
         world.run(5, 500)
@@ -67,11 +78,13 @@ class Schedule:
         assert learned[TRIES] == learned[EXPOSURE] == totals["requests"] - totals["stale"] - totals["no_eligible_ad"]
         assert learned[CLICKS] == totals["clicks"]
         world.store.close()
+        self.backup.close()
 
     def heal(self):
         world = self.world
         world.cluster.is_up = world.flaky_store.is_up = True
         world.flaky_store.replies_to_lose = 0
+        world.cluster.refusing.clear()
         for process in world.processes:
             vars(process.broker).pop("on_call", None)
             del process.broker.fetch_size
@@ -91,8 +104,13 @@ class Schedule:
         if len(self.world.processes) >= 3 and len(self.frozen) < len(self.world.processes):
             return None
         process = self.world.start()
-        process.broker.fetch_size = lambda *place: 0 if place in self.stalled else self.random.choice([0, 1, 3, 16])
+        process.broker.fetch_size = self.fetch_size
         return process
+
+    def fetch_size(self, role, partition):
+        if role == "decisions":  # A recovery then takes several steps, and other faults can strike in between.
+            self.world.clock.elapsed += self.random.choice([0, 0, 100])
+        return 0 if (role, partition) in self.stalled else self.random.choice([0, 1, 3, 16])
 
     def step_a_worker(self):
         process = self.some_worker()
@@ -163,9 +181,24 @@ class Schedule:
     def lose_a_reply(self):
         self.world.flaky_store.replies_to_lose += 1
 
+    def replicate(self):
+        self.backup.close()
+        self.backup = self.world.back_up()
+
+    def lose_last_commits(self):
+        self.world.restore(self.backup)
+
     def toggle_kafka(self):
         self.world.cluster.is_up ^= True
         self.wrote_late = True  # Decisions that could not be flushed at a handover arrive after it.
+
+    def toggle_refusal(self):
+        refusing = self.world.cluster.refusing
+        if refusing:
+            refusing.clear()
+        else:
+            refusing[self.random.choice(["decisions", "decisions", "dead-letters"])] = "Topic authorization failed"
+        self.refused_letters |= "dead-letters" in refusing
 
     def toggle_stall(self):
         self.stalled ^= {(self.random.choice(["requests", "clicks"]), 0)}

@@ -1,10 +1,13 @@
 """The real worker and store under random crashes, freezes, outages and rebalances."""
 
+from contextlib import suppress
+
 import pytest
 
+from stream_bandit.service.broker import Refusal
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import OffsetsLost
-from stream_bandit.store import Store
+from stream_bandit.store import Fenced, Rewound, Store
 from tests.simulated.schedule import run_seed
 
 SEEDS_PER_TEST = 25
@@ -21,13 +24,25 @@ def run_until_one_fails():
         run_seed(seed)
 
 
-def test_schedules_catch_a_removed_fence(monkeypatch):
+def ignore_in_fence(monkeypatch, *errors):
     fence = Store._fence
 
-    def without_epochs(self, connection, checkpoint):
-        return fence(self, connection, type(checkpoint)(**{**vars(checkpoint), "shards": []}))
+    def lenient(*arguments):
+        with suppress(*errors):
+            return fence(*arguments)
 
-    monkeypatch.setattr(Store, "_fence", without_epochs)
+    monkeypatch.setattr(Store, "_fence", lenient)
+
+
+def test_schedules_catch_a_removed_fence(monkeypatch):
+    ignore_in_fence(monkeypatch, Fenced, Rewound)
+
+    with pytest.raises(AssertionError, match="Failing seed"):
+        run_until_one_fails()
+
+
+def test_schedules_catch_a_checkpoint_stored_on_top_of_a_lost_one(monkeypatch):
+    ignore_in_fence(monkeypatch, Rewound)
 
     with pytest.raises(AssertionError, match="Failing seed"):
         run_until_one_fails()
@@ -35,6 +50,19 @@ def test_schedules_catch_a_removed_fence(monkeypatch):
 
 def test_schedules_catch_a_checkpoint_ahead_of_its_decisions(monkeypatch):
     monkeypatch.setattr(Outbox, "has_delivered", lambda self, ticket: self.fault is None)
+
+    with pytest.raises((AssertionError, OffsetsLost), match="Failing seed"):
+        run_until_one_fails()
+
+
+def test_schedules_catch_a_refused_decision_taken_for_written(monkeypatch):
+    expect_decision = Outbox._expect_decision
+
+    def ignoring_refusals(self, expected):
+        acknowledge = expect_decision(self, expected)
+        return lambda outcome: acknowledge(expected if isinstance(outcome, Refusal) else outcome)
+
+    monkeypatch.setattr(Outbox, "_expect_decision", ignoring_refusals)
 
     with pytest.raises((AssertionError, OffsetsLost), match="Failing seed"):
         run_until_one_fails()

@@ -1,6 +1,7 @@
 """The store on both of its databases. The in-memory schedules rely on SQLite behaving as Postgres does."""
 
 from contextlib import closing
+from dataclasses import replace
 from uuid import uuid4
 
 import numpy as np
@@ -12,7 +13,17 @@ from alembic.migration import MigrationContext
 from stream_bandit import StreamBanditError
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
-from stream_bandit.store import Checkpoint, Fenced, ShardCheckpoint, Store, StoreUnavailable, evidence_log, tables
+from stream_bandit.store import (
+    Change,
+    Checkpoint,
+    Fenced,
+    LastSeen,
+    ShardCheckpoint,
+    Store,
+    StoreUnavailable,
+    evidence_log,
+    tables,
+)
 
 AD = "shoes'; DROP TABLE bandit_arms; --"
 
@@ -37,7 +48,7 @@ def sql(url):
     engine.dispose()
 
 
-def checkpoint(epochs, shown=10, time=1000, horizon=0, **changes):
+def checkpoint(shards, shown=10, time=1000, horizon=0, **changes):
     ledger, key = Ledger(), keys_of([AD])
     for column, amount in ((TRIES, shown), (CLICKS, 2), (EXPOSURE, 8)):
         ledger.ads.add(key, column, np.array([float(amount)]))
@@ -45,9 +56,9 @@ def checkpoint(epochs, shown=10, time=1000, horizon=0, **changes):
     fields = {
         "token": uuid4().hex,
         "time": time,
-        "shards": [ShardCheckpoint(shard, epoch, b"position", shown, 0) for shard, epoch in epochs.items()],
+        "shards": [ShardCheckpoint(shard, b"position", shown, 0) for shard in shards],
         "state": b"state",
-        "segments": [(shard, time, f"segment {time}".encode()) for shard in epochs],
+        "segments": [(shard, time, f"segment {time}".encode()) for shard in shards],
         "horizon": horizon,
         "evidence": ledger.take_changes(),
         "ad_ids": {int(key[0]): AD},
@@ -58,13 +69,28 @@ def checkpoint(epochs, shown=10, time=1000, horizon=0, **changes):
     return Checkpoint(**fields | changes)
 
 
+class Owner:
+    """Claims shards, and keeps track of what it has seen as a worker does."""
+
+    def __init__(self, store, shards, name="owner"):
+        self._store, claim = store, store.claim(shards, name)
+        epochs = {stored.shard: stored.epoch for stored in claim.shards}
+        tokens = {stored.shard: stored.checkpoint for stored in claim.shards}
+        self.seen = LastSeen(name, epochs, tokens, Change(), claim.server)
+
+    def save(self, **changes):
+        saved = checkpoint(self.seen.epochs, **changes)
+        news = self._store.save(saved, self.seen)
+        self.seen = replace(self.seen, checkpoints=dict.fromkeys(self.seen.epochs, saved.token), evidence=news.latest)
+        return news
+
+
 def tries(news):
     return evidence_log.total(news).ads.sums[:, TRIES].sum()
 
 
 def test_a_new_owner_gets_the_last_checkpoint_and_a_higher_epoch(store):
-    store.claim([0], "first")
-    store.save(checkpoint({0: 1}), 0)
+    Owner(store, [0]).save()
 
     claim = store.claim([0], "second")
 
@@ -74,64 +100,61 @@ def test_a_new_owner_gets_the_last_checkpoint_and_a_higher_epoch(store):
 
 
 def test_one_lost_shard_refuses_the_whole_checkpoint(store):
-    store.claim([0, 1], "first")
+    first = Owner(store, [0, 1], "first")
     store.claim([1], "second")
 
     with pytest.raises(Fenced):
-        store.save(checkpoint({0: 1, 1: 1}), 0)
+        first.save()
     with pytest.raises(Fenced):
-        store.claim([0, 1], "first", held=[0, 1])
+        store.claim([0, 1], "first", held=first.seen.epochs)
 
     assert store.status()["totals"]["requests"] == 0
     assert list(store.segments([0, 1])) == store.news(None).parts == []
 
 
 def test_saving_a_checkpoint_again_changes_nothing(store):
-    store.claim([0], "owner")
-    once = checkpoint({0: 1})
+    seen, once = Owner(store, [0]).seen, checkpoint([0])
 
-    store.save(once, 0)
-    store.save(once, 0)
+    store.save(once, seen)
+    store.save(once, seen)
 
     assert store.status()["totals"]["requests"] == tries(store.news(None)) == 10
     assert len(list(store.segments([0]))) == 1
 
 
 def test_a_writer_hears_of_others_evidence_but_not_its_own(store):
-    store.claim([0, 1], "owner")
-    store.save(checkpoint({1: 1}, shown=7), 0)
+    Owner(store, [1]).save(shown=7)
 
-    news = store.save(checkpoint({0: 1}), 0)
+    news = Owner(store, [0]).save()
 
-    assert (tries(news), news.seq, news.complete) == (7, 2, False)
+    assert (tries(news), news.latest.seq, news.complete) == (7, 2, False)
 
 
 def test_tables_stop_growing_and_lose_no_evidence(store, sql, prefix, monkeypatch):
     monkeypatch.setattr(evidence_log, "CHANGES_PER_BASE", 4)
-    store.claim([0], "owner")
+    owner, behind = Owner(store, [0]), Owner(store, [1])
+    behind.save(shown=0, segments=[])
 
     sizes = []
     for seq in range(40):
-        store.save(checkpoint({0: 1}, time=seq, horizon=seq - 5), seq)
+        owner.save(time=seq, horizon=seq - 5)
         counts = [sa.select(sa.func.count()).where(t.c.deployment == prefix) for t in tables.metadata.sorted_tables]
         sizes.append(sum(sql.scalar(count) for count in counts))
         sql.rollback()
 
     assert sizes[19] == sizes[39]
-    assert tries(store.news(None)) == tries(store.news(3)) == 400
+    assert tries(store.news(None)) == tries(store.news(behind.seen)) == 400
 
 
 def test_posteriors_are_plain_rows(store, sql, prefix):
-    store.claim([0], "owner")
-    store.save(checkpoint({0: 1}), 0)
+    Owner(store, [0]).save()
 
     query = sa.text("SELECT ad_id, impressions, clicks, alpha, beta FROM bandit_posteriors WHERE deployment = :name")
     assert sql.execute(query, {"name": prefix}).all() == [(AD, 10, 2, 3, 7)]
 
 
 def test_two_deployments_share_a_database_without_mixing(store, url, prefix):
-    store.claim([0], "owner")
-    store.save(checkpoint({0: 1}, catalog={AD: {"ad_id": AD}}, catalog_position=("topic", 1)), 0)
+    Owner(store, [0]).save(catalog={AD: {"ad_id": AD}}, catalog_position=("topic", 1))
 
     with closing(Store(url, prefix + "other.")) as other:
         assert other.claim([0], "owner").shards[0].epoch == 1
