@@ -238,7 +238,7 @@ class KafkaCluster:
     def restore_leaders(self):
         """Spread the leaders over the nodes again, as Kafka does by itself every five minutes."""
         admin = self._running()[0].admin()
-        admin.elect_leaders(ElectionType.PREFERRED, request_timeout=PATIENCE_S).result()
+        admin.elect_leaders(ElectionType.PREFERRED).result()
 
     def is_in_sync(self):
         """Whether every node is in the cluster, and every replica has caught up."""
