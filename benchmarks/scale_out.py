@@ -38,8 +38,7 @@ def running(servers, workers, seed):
             # The session outlasts the pause in which a backlog is built.
             site.worker(seed=seed, kafka={"session.timeout.ms": 200_000})
         site.wait(lambda: len(site.owners()) == workers, "the workers to share the shards")
-        for shard in range(4):
-            site.client.ask(partition=shard)
+        site.client.ask(40)  # enough to reach every shard
         yield site
 
 

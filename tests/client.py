@@ -63,6 +63,7 @@ class Decision(NamedTuple):
     request_id: str
     time: int
     placement: str
+    user_id: str | None
     context: dict
     ad_id: str | None
     propensity: float
@@ -80,6 +81,7 @@ class Client:
     def __init__(self, brokers, prefix, window_s):
         self.prefix, self._window_ms, self.luck = prefix, window_s * 1000, random.Random(0)
         self.config = {"bootstrap.servers": brokers, "log_level": 0, "reconnect.backoff.max.ms": 500}
+        self.config["topic.metadata.refresh.interval.ms"] = 1000  # The client must not be what delays a failover.
         self._producer = self._new_producer()
         self._consumer = self._new_consumer()
         self.admin = AdminClient(self.config)
@@ -90,6 +92,7 @@ class Client:
         self.sent = 0
         self.unanswered = set()
         self.decisions = {}  # the first for each request, in the order they were read
+        self.worst_wait_ms = 0  # from a request's time until its first decision was read
         self.overruled = 0  # later decisions that name another ad than the first
         self.totals, self.impressions, self.clicks, self._clicked = Counter(), Counter(), Counter(), set()
 
@@ -139,12 +142,13 @@ class Client:
         self.unanswered.difference_update(request_ids)
         self.totals["requests"] -= len(request_ids)
 
-    def request(self, count=1, schema=REQUEST, timestamp=0, partition=-1, **fields):
+    def request(self, count=1, schema=REQUEST, timestamp=0, partition=-1, keyed=True, **fields):
         """Send requests and return their ids. `timestamp` is Kafka's, and by default the request's time too."""
         request_ids = [self.expect_request() for _ in range(count)]
         for request_id in request_ids:
             value = schema.encode(**{"request_id": request_id, "time": timestamp or now_ms(), **fields})
-            self.send("requests", value, fields.get("user_id", request_id), timestamp=timestamp, partition=partition)
+            key = fields.get("user_id", request_id) if keyed else None
+            self.send("requests", value, key, timestamp=timestamp, partition=partition)
         return request_ids
 
     def click(self, request_id, at=None, ad_id=None, **options):
@@ -189,6 +193,7 @@ class Client:
             self.overruled += first.ad_id != decision.ad_id
             return
         self.unanswered.remove(decision.request_id)
+        self.worst_wait_ms = max(self.worst_wait_ms, now_ms() - decision.time)
         if decision.ad_id is None:
             return
         self.impressions[decision.ad_id] += 1

@@ -74,7 +74,9 @@ class Deployment:
                 assert text not in printed, f"{process.name} printed {printed[printed.find(text) :][:3000]}"
 
     def create_topics(self, partitions):
-        new = [NewTopic(self.prefix + role, count) for role, count in partitions.items()]
+        replicas = min(3, len(self.admin.list_topics(timeout=PATIENCE_S).brokers))
+        config = {"min.insync.replicas": str(max(1, replicas - 1))}
+        new = [NewTopic(self.prefix + role, count, replicas, config=config) for role, count in partitions.items()]
         for outcome in self.admin.create_topics(new).values():
             outcome.result()
         for role, count in partitions.items():
@@ -112,8 +114,9 @@ class Deployment:
         assert process.finish() == 0, process.log
         return process.output
 
-    def worker(self, kafka=(), **settings):
-        return self.start("run", **{**self._settings, **settings}, kafka={**QUICK_FAILOVER, **dict(kafka)})
+    def worker(self, kafka=(), quick_failover=True, **settings):
+        properties = {**(QUICK_FAILOVER if quick_failover else {}), **dict(kafka)}
+        return self.start("run", **{**self._settings, **settings}, kafka=properties)
 
     def status(self):
         """What `stream-bandit status --json` prints, without the cost of a process."""

@@ -30,7 +30,7 @@ class Backlog:
             values = _in_three_versions(records, registry) if registry else Codec().encode("request", records)
             for row in np.flatnonzero(rng.random(len(values)) < source.shape.bad_share).tolist():
                 values[row] = damaged(values[row], rng)
-            source.send("requests", values, records["request_id"].cast(pa.binary()).to_pylist())
+            source.send_requests(records, values)
             self._add("clicks", *traffic.clicks(rng, records))
             if source.shape.settings.get("renders"):
                 self._add("renders", times + 200, traffic.events("render", records["request_id"], times + 200))

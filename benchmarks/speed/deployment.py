@@ -19,6 +19,7 @@ from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from benchmarks.speed import traffic
 from stream_bandit.service.clients import consumer_config, producer_config
+from stream_bandit.service.partitioners import ids_to_key_by, partitions_for
 from stream_bandit.service.topics import create_topics
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, tables
@@ -28,6 +29,7 @@ ROOT = Path(__file__).parents[2]
 QUIX_PYTHON = ROOT / ".cache" / "quix" / "bin" / "python"
 PEERS = {"bare": "loops", "mabwiser": "loops", "quix-river": "quix", "quix-vowpal": "quix"}
 PATIENCE_S = 600
+_BY_KEY = -1
 
 
 class Deployment(ExitStack):
@@ -63,14 +65,20 @@ class Deployment(ExitStack):
 
     def send_fresh_requests(self):
         """One for each partition."""
-        times = np.full(self.shape.partitions, int(time.time() * 1000))
+        times = np.full(200 * self.shape.partitions, int(time.time() * 1000))
         records = traffic.requests(self.shape, np.random.default_rng(times[0]), times)
-        self.send("requests", Codec().encode("request", records))
+        partitions = partitions_for("murmur2", ids_to_key_by(records), self.shape.partitions)
+        self.send_requests(records.take(np.unique(partitions, return_index=True)[1]))
+
+    def send_requests(self, records, values=None):
+        """Keys the requests as an ad server should, unless the shape is unkeyed."""
+        keys = ids_to_key_by(records).to_pylist() if self.shape.keyed else None
+        self.send("requests", values or Codec().encode("request", records), keys)
 
     def send(self, role, values, keys=None):
-        """Deals the messages out over the partitions in turn, and waits until Kafka has them."""
+        """Waits until Kafka has the messages. Those without keys are dealt out over the partitions in turn."""
         topic = self.settings.topic(role)
-        partitions = cycle(range(1 if role == "catalog" else self.shape.partitions))
+        partitions = cycle([_BY_KEY] if keys else range(self.shape.partitions))
         for at, (value, key) in enumerate(zip(values, keys or cycle([None]), strict=False)):
             self.producer.produce(topic, value, key, next(partitions))
             if at % 50_000 == 49_999:

@@ -22,6 +22,8 @@ SHAPES = {
     "all ad rules, with renders": Shape(rules=True, settings={"renders": True}),
     "Confluent framing, 3 versions mixed": Shape(registry=True),
     "1% bad messages": Shape(bad_share=0.01),
+    "requests with no key": Shape(keyed=False),
+    "forwarding switched off": Shape(settings={"partitioner": "off"}),
     "64 partitions": Shape(partitions=64),
     "catalog changes every second": Shape(changing_catalog=True),
 }

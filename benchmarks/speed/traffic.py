@@ -27,6 +27,7 @@ class Shape:
     registry: bool = False
     changing_catalog: bool = False
     rules: bool = False
+    keyed: bool = True
     settings: dict = field(default_factory=dict)
 
     @property

@@ -11,7 +11,6 @@ from benchmarks.speed.backlog import waiting
 from benchmarks.speed.deployment import Deployment
 from benchmarks.speed.traffic import Shape
 from stream_bandit import Engine
-from stream_bandit.wire import Codec
 
 _FEATURE_BYTES = 4 * (1 + Shape().features)  # The placement is a feature too.
 _CHECKPOINT_WAIT_S = 6
@@ -96,7 +95,7 @@ def steady(services, options):
         began, last, clicks = time.time(), (0, process.cpu_s()), []
         for second in range(1, 301):
             records = traffic.requests(shape, rng, np.full(_STEADY_RATE, int(time.time() * 1000)))
-            deployment.send("requests", Codec().encode("request", records))
+            deployment.send_requests(records)
             deployment.send("clicks", clicks)
             _, clicks = traffic.clicks(rng, records, mean_delay_ms=200)
             time.sleep(max(0, began + second - time.time()))

@@ -35,6 +35,8 @@ class Position:
     answered: Arrays = field(default_factory=dict)
     renders_read: list[int] = field(default_factory=list)
     renders_resume: list[int] = field(default_factory=list)
+    # For each route of forwarded requests, the original offset and timestamp of the last copy that was taken.
+    forwards: Arrays = field(default_factory=dict)
 
     def offsets(self, role: Role) -> tuple[list[int], list[int]]:
         """The read and resume offsets of clicks or renders, to be changed in place."""
@@ -43,13 +45,14 @@ class Position:
         return self.clicks_read, self.clicks_resume
 
     def to_bytes(self) -> bytes:
-        notes = {name: value for name, value in vars(self).items() if name not in ("claimed", "answered")}
-        return pack({"claimed": self.claimed, **nest(answered=self.answered)}, notes)
+        notes = {name: value for name, value in vars(self).items() if name not in ("claimed", "answered", "forwards")}
+        return pack({"claimed": self.claimed, **nest(answered=self.answered, forwards=self.forwards)}, notes)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Position":
         arrays, notes = unpack(data)
-        return cls(**notes, claimed=arrays["claimed"], answered=section(arrays, "answered"))
+        answered, forwards = section(arrays, "answered"), section(arrays, "forwards")
+        return cls(**notes, claimed=arrays["claimed"], answered=answered, forwards=forwards)
 
 
 class Resumption:

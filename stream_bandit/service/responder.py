@@ -1,5 +1,7 @@
 """Turns a batch of request messages into decisions, replies and dead letters."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 
@@ -10,12 +12,26 @@ from stream_bandit.engine.bandit import Bandit
 from stream_bandit.engine.batches import REASON_NAMES, Requests
 from stream_bandit.service.answered import Answered
 from stream_bandit.service.broker import Extent, Messages
-from stream_bandit.service.key_check import KeyCheck
 from stream_bandit.service.leasing import Leasing
 from stream_bandit.service.outbox import Outbox
+from stream_bandit.service.position import Position
 from stream_bandit.service.replies import Replies
+from stream_bandit.service.routing import origins_of
 from stream_bandit.service.surroundings import Surroundings
 from stream_bandit.settings import Role
+
+
+class _Batch(NamedTuple):
+    """The requests that are still to be answered, with one entry for each in every field."""
+
+    rows: Array  # in the messages
+    records: pa.RecordBatch
+    requests: Requests
+    produced_at: Array  # negative where Kafka has no timestamp
+
+    def without(self, mask: Array) -> "_Batch":
+        kept = np.flatnonzero(~mask)
+        return _Batch(self.rows[kept], self.records.take(kept), self.requests.take(kept), self.produced_at[kept])
 
 
 class Responder:
@@ -25,59 +41,73 @@ class Responder:
         self._around, self._bandit, self._outbox = around, bandit, outbox
         self._answered, self._leasing = answered, leasing
         self._replies = Replies(around.broker, around.codec, outbox, around.monitor)
-        self._key_check = KeyCheck(around.settings.topic("requests"))
+        around.router.refresh()
 
     def answer(
-        self, messages: Messages, epochs: dict[int, int], extents: dict[Role, Extent], catalog_offset: int
+        self,
+        messages: Messages,
+        epochs: dict[int, int],
+        positions: dict[int, Position],
+        extents: dict[Role, Extent],
+        catalog_offset: int,
     ) -> dict[int, int]:
         """Returns the time of each shard's last request, unless all were stale. May raise AwaitingLease."""
         around, bandit = self._around, self._bandit
         now = around.clock.now_ms()
+        messages = self._outbox.reject_oversized(messages)
         decoded, requests = around.codec.requests(messages.values, now)
-        records, rows = decoded.records, decoded.rows
-        requests.shard = messages.partitions[rows].astype(np.int16)
+        requests.shard = messages.partitions[decoded.rows].astype(np.int16)
+        origins, timestamps = origins_of(messages), messages.timestamps()
+        for row, origin in origins.items():
+            timestamps[row] = origin.timestamp  # A forwarded request is as old as its original.
+        batch = _Batch(decoded.rows, decoded.records, requests, timestamps[decoded.rows])
         if len(self._answered):
-            new = np.flatnonzero(~self._answered.has(requests.shard, messages.offsets[rows], requests.key))
-            records, rows, requests = records.take(new), rows[new], requests.take(new)
-        latest = {}
-        if len(rows):
-            produced_at = messages.timestamps()[rows]
-            self._mark_stale(requests, records, produced_at, now)
+            batch = batch.without(self._answered.has(requests.shard, messages.offsets[batch.rows], requests.key))
+        if len(batch.rows):
+            self._mark_stale(batch.requests, batch.records, batch.produced_at, now)
             if bandit.catalog.ruled:
-                self._leasing.require(requests.time[~requests.stale])
-                if len(extents["requests"].ends) > 1:
-                    self._check_keys(messages, rows, requests, records)
-            choices = bandit.decide(requests)
-            epoch_of = np.zeros(max(epochs) + 1, np.int64)
-            epoch_of[list(epochs)] = list(epochs.values())
-            decisions = wire.decision_records(
-                records,
-                ad_id=bandit.catalog.ids[choices.ad],
-                propensity=choices.propensity,
-                reason=REASON_NAMES[choices.reason],
-                policy=around.settings.policy,
-                model_version=bandit.schedule.version,
-                decided_at=now,
-                epoch=epoch_of[requests.shard],
-                request_offset=messages.offsets[rows],
-                catalog_offset=catalog_offset,
-                **wire.rule_columns(choices, bandit.catalog.terms),
-            )
-            keys = records["request_id"].view(pa.binary()).to_pylist()
-            self._outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
+                self._leasing.require(batch.requests.time[~batch.requests.stale])
+
+        # Nothing above has an effect, because the same messages are offered again after AwaitingLease.
+        if surplus := around.router.surplus_copies(messages, origins, positions):
+            batch = batch.without(np.isin(batch.rows, surplus))
+        if routed := around.router.route(messages, batch.rows, batch.records, origins, extents, self._outbox):
+            bandit.counts.update(forwarded_requests=int(routed.forwarded.sum()), unkeyed_requests=routed.stranded)
+            batch = batch.without(routed.forwarded)
+        if len(batch.rows):
+            decisions = self._decide(batch, messages.offsets[batch.rows], epochs, catalog_offset, now)
             self._replies.follow(decisions, len(extents["replies"].ends) if "replies" in extents else 0)
-            around.monitor.answered(choices, around.clock.now_ms() - produced_at[produced_at >= 0])
-            if not requests.stale.all():
-                latest = {shard: int(requests.time[row]) for shard, row in last_rows(requests.shard).items()}
         bandit.counts["tombstones"] += len(messages) - len(decoded.rows) - len(decoded.rejected)
         self._outbox.set_aside("requests", messages, decoded.rejected)
-        return latest
+        if batch.requests.stale.all():
+            return {}
+        return {shard: int(batch.requests.time[row]) for shard, row in last_rows(batch.requests.shard).items()}
 
-    def _check_keys(self, messages: Messages, rows: Array, requests: Requests, records: pa.RecordBatch) -> None:
-        rules, now = self._bandit.current_chooser().rules, self._around.clock.elapsed_ms()
-        if rules and rules.capped.any():
-            unkeyed = self._key_check.count_unkeyed(messages, rows, requests.user, records["user_id"], now)
-            self._bandit.counts["unkeyed_requests"] += unkeyed
+    def _decide(
+        self, batch: _Batch, offsets: Array, epochs: dict[int, int], catalog_offset: int, now: int
+    ) -> pa.RecordBatch:
+        """Choose the ads, send the decisions and return them."""
+        around, bandit, (_, records, requests, produced_at) = self._around, self._bandit, batch
+        choices = bandit.decide(requests)
+        epoch_of = np.zeros(max(epochs) + 1, np.int64)
+        epoch_of[list(epochs)] = list(epochs.values())
+        decisions = wire.decision_records(
+            records,
+            ad_id=bandit.catalog.ids[choices.ad],
+            propensity=choices.propensity,
+            reason=REASON_NAMES[choices.reason],
+            policy=around.settings.policy,
+            model_version=bandit.schedule.version,
+            decided_at=now,
+            epoch=epoch_of[requests.shard],
+            request_offset=offsets,
+            catalog_offset=catalog_offset,
+            **wire.rule_columns(choices, bandit.catalog.terms),
+        )
+        keys = records["request_id"].view(pa.binary()).to_pylist()
+        self._outbox.send_decisions(keys, around.codec.encode("decision", decisions), requests.shard)
+        around.monitor.answered(choices, around.clock.now_ms() - produced_at[produced_at >= 0])
+        return decisions
 
     def _mark_stale(self, requests: Requests, records: pa.RecordBatch, produced_at: Array, now: int) -> None:
         if deadline_ms := self._around.settings.deadline_s * 1000:

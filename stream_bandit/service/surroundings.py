@@ -6,6 +6,7 @@ from stream_bandit import wire
 from stream_bandit.service.broker import Broker, Clock
 from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
+from stream_bandit.service.routing import Router
 from stream_bandit.settings import Settings
 
 
@@ -17,3 +18,4 @@ class Surroundings:
     clock: Clock
     monitor: Monitor
     model_changes: ModelChanges
+    router: Router

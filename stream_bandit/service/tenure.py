@@ -184,7 +184,7 @@ class Tenure:
 
     def _answer(self, messages: Messages) -> None:
         self._pump(self.catalog)  # Ads may have changed during the wait for these requests.
-        latest = self._responder.answer(messages, self.epochs, self.extents, self.catalog.applied)
+        latest = self._responder.answer(messages, self.epochs, self.positions, self.extents, self.catalog.applied)
         self._last_batch, self._answered_at = len(messages), self.around.clock.elapsed_ms()
         if latest:
             self.watermark.served(latest, self._answered_at)

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import pyarrow as pa
+
 from stream_bandit import Engine
+from stream_bandit.service.partitioners import partitions_for
 from stream_bandit.settings import Settings
 
 _PLAIN_AD = {"features": {"kind": "a"}}
@@ -18,6 +21,7 @@ _RULED_AD = {
 
 
 def warm_up(settings: Settings, rules: bool = True) -> None:
+    partitions_for("murmur2", pa.array([b"someone"]), 2)
     _play(settings, _PLAIN_AD)
     if rules:
         _play(settings, _RULED_AD, user_id="someone", numbers={"age": 1.0}, exclude=["c"])

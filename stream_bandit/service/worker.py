@@ -19,6 +19,7 @@ from stream_bandit.service.checkpointer import Checkpointer
 from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.position import Resumption
+from stream_bandit.service.routing import Router
 from stream_bandit.service.surroundings import Surroundings
 from stream_bandit.service.surveyor import Surveyor
 from stream_bandit.service.tenure import Tenure
@@ -50,7 +51,9 @@ class Worker:
         self._executor = executor or ThreadPoolExecutor(4, "stream-bandit")
         self.monitor = Monitor(settings, self._clock, store, self._executor)
         codec = wire.Codec.from_settings(settings, self._clock.elapsed_ms, self._executor)
-        self._around = Surroundings(settings, broker, codec, self._clock, self.monitor, ModelChanges(self.monitor))
+        router = Router(settings, broker, self._clock, self.monitor, store, self._executor)
+        changes = ModelChanges(self.monitor)
+        self._around = Surroundings(settings, broker, codec, self._clock, self.monitor, changes, router)
         self._surveyor = Surveyor(self._around, self._executor)
         self.tenure: Tenure | None = None
         self._checkpointer: Checkpointer | None = None

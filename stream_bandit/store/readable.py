@@ -75,7 +75,9 @@ class ReadableRows:
 
     def totals(self) -> dict[str, int]:
         counts = self.counts()
-        warnings = {name: counts[name] for name in ("unkeyed_requests", "caps_full") if counts.get(name)}
+        warnings = {
+            name: counts[name] for name in ("forwarded_requests", "unkeyed_requests", "caps_full") if counts.get(name)
+        }
         return {
             **report.totals(counts),
             **warnings,

@@ -113,6 +113,15 @@ class Store:
             EvidenceLog(connection, self._deployment).append(WARM_START, time.time_ns() // 10**6, change)
             ReadableRows(connection, self._deployment).add_to_arms(change, {})
 
+    def narrow_partitioners(self, proposed: list[str]) -> list[str]:
+        """Keep those of the stored partitioners that are also proposed, unless none is, and return what is stored."""
+        with self._database.transaction(locking=True) as connection:
+            self._lock(connection)
+            stored = connection.scalar(sa.select(deployments.c.partitioners).where(self._ours(deployments))) or ""
+            kept = [name for name in stored.split() if name in proposed] or stored.split() or proposed
+            connection.execute(deployments.update().where(self._ours(deployments)).values(partitioners=" ".join(kept)))
+            return kept
+
     def catalog(self) -> tuple[dict[str, dict[str, Any]], int]:
         """The checkpointed ads by id, and the offset in the catalog topic from which to read on."""
         with self._database.transaction() as connection:

@@ -2,7 +2,7 @@ from tests.client import Users
 
 
 def test_workers_share_the_shards_learn_as_one_and_hand_over_open_impressions(deploy):
-    site = deploy(shards=4, policy="thompson")
+    site = deploy(shards=4, policy="thompson", partitioner="off")  # Requests stay on the shards they are sent to.
     client = site.client
     first = site.worker()
     shown_by_first = client.ask(200, candidates=["A"])
@@ -36,7 +36,8 @@ def test_partitions_can_be_added_while_running(deploy):
     site.add_partitions("clicks", 4)
     site.client.follow_decisions([1, 2])
     site.client.refresh()
-    [after] = site.client.ask(partition=2)
+    after = site.client.ask(40)[-1]
+    assert site.client.size_of("decisions", 2)
     site.client.click(before.request_id, partition=3)
     site.client.click(after.request_id, partition=0)
 

@@ -4,7 +4,6 @@ import random
 from collections import Counter
 
 import pytest
-from structlog.testing import capture_logs
 
 import stream_bandit
 from benchmarks.rules.day import big_budgets, play
@@ -174,20 +173,6 @@ def test_pause_reaches_every_worker_within_a_second():
     deployment.run(1)
 
     assert served(deployment) == {None: 2}
-
-
-@pytest.mark.parametrize(("key", "warnings"), [(b"secret-user", 0), (b"r1", 1), (None, 1)])
-def test_requests_not_keyed_by_user_are_reported(key, warnings):
-    deployment = deployment_of({"ad_id": "A", "frequency_cap": 1, "frequency_window_s": 60})
-    request = {"request_id": "r1", "time": deployment.clock.now_ms(), "user_id": "secret-user"}
-    deployment.cluster.append("requests", 0, stream_bandit.encode("request", request), key)
-
-    with capture_logs() as logs:
-        deployment.run()
-
-    assert [line["event"] for line in logs].count("requests_not_keyed_by_user") == warnings
-    assert deployment.store.status()["totals"].get("unkeyed_requests", 0) == warnings
-    assert "secret-user" not in str(logs)
 
 
 def test_market_keeps_every_rule_across_midnight_and_crashes():

@@ -15,7 +15,9 @@ OUTCOMES = ("requests", "clicks", "duplicate_clicks", "mismatched_clicks", "dead
 
 class Deployment:
     def __init__(self, database="sqlite://", shards=2, ads="abc", **settings):
-        self.settings = Settings(**{"policy": "thompson", "deadline_s": 0, "checkpoint_s": 1, "seed": 1, **settings})
+        # With no partitioner, a request is answered on the shard that a test sends it to.
+        defaults = {"policy": "thompson", "deadline_s": 0, "checkpoint_s": 1, "seed": 1, "partitioner": "off"}
+        self.settings = Settings(**{**defaults, **settings})
         self.clock = Clock()
         sizes = {"requests": shards, "decisions": shards, "clicks": 2}
         self.cluster = Cluster(self.clock, {role: sizes.get(role, 1) for role in self.settings.roles()})
