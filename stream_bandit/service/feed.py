@@ -58,9 +58,5 @@ class Feed:
                 raise BrokerUnavailable("Kafka stopped answering before a topic had been read to its end.")
             yield
 
-    def catch_up(self, ends: list[int]) -> None:
-        for _ in self.pump_to(ends):
-            pass
-
     def close(self) -> None:
         self._reader.close()

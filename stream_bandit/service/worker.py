@@ -98,7 +98,7 @@ class Worker:
                 self.tenure.step(_WAIT_S)
             if self.tenure is not None and self.tenure.blocked:
                 self.monitor.failing("registry", next(iter(self.tenure.blocked.values())).cause)
-            else:
+            elif not self._wanted():  # A recovery may need the registry too.
                 self.monitor.working("registry")
         except Fenced as error:
             self._give_up(error)

@@ -1,6 +1,9 @@
 import psycopg
 import pytest
 
+from tests.alarms import raised_and_cleared
+from tests.client import Users
+
 
 @pytest.fixture
 def site(deploy):
@@ -87,3 +90,28 @@ def test_a_damaged_checkpoint_is_refused_and_left_as_it_is(site, table, column):
     site.worker()
     site.client.click("r0")
     site.reconcile()
+
+
+def test_a_failover_to_a_lagging_replica_loses_no_count_and_passes_no_limit(deploy, postgres):
+    site = deploy(database=postgres.url, ads=["house"])
+    client, workers = site.client, [site.worker(), site.worker()]
+    client.add_ads(["limited"], pricing="cpm", bid_micros=2000, max_impressions=600)
+    client.users = Users(lambda decision: 0.2, delay_s=0.01)
+    site.wait(lambda: len(site.owners()) == 2, "both workers to own a shard")
+
+    def serve_until(impressions):
+        site.wait(lambda: client.ask(50) and client.impressions["limited"] >= impressions, "the limited ad")
+
+    serve_until(100)
+    with postgres.replica() as replica:
+        replica.fall_behind()
+        serve_until(400)
+        site.reconcile()
+        replica.take_over()
+    serve_until(600)
+    client.ask(500)
+
+    site.reconcile()
+    [limited] = [ad for ad in site.status()["ads"] if ad["ad_id"] == "limited"]
+    assert (limited["impressions"], limited["spend_micros"], client.overruled) == (600, 1200, 0)
+    site.wait(lambda: all(raised_and_cleared(w.log, "database_rewound") for w in workers), "both alarms to clear")

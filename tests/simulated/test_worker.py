@@ -1,11 +1,18 @@
 """One behaviour of the worker at a time, where a test needs exact control of the order of events."""
 
+import json
+import threading
+from itertools import pairwise
+
 import pytest
 
 from stream_bandit import StreamBanditError, limits
 from stream_bandit.store import evidence_log
+from tests.alarms import raised_and_cleared, still_raised
+from tests.client import SCHEMAS, Schema
 from tests.simulated.broker import Topic
 from tests.simulated.deployment import Deployment
+from tests.wire.registry_server import RegistryServer
 
 
 def serving(workers=1, **settings):
@@ -318,3 +325,116 @@ def test_an_ad_paused_while_the_worker_waits_for_requests_is_not_served():
     world.run()
 
     assert [decision["reason"] for [decision] in world.decisions().values()] == ["no_eligible_ad"]
+
+
+def test_replayed_impressions_keep_the_window_that_they_were_served_under():
+    world = serving(window_s=1800)
+    world.flaky_store.is_up = False
+    [request_id] = send(world, 1)
+    world.run()
+    world.flaky_store.is_up = True
+    restart(world, window_s=10)
+    world.run(600, 20_000)
+
+    world.click(request_id)
+    world.run()
+
+    assert world.stored()[0]["clicks"] == 1
+
+
+def recovering_slowly():
+    """A deployment whose only worker has begun to replay 100 decisions, each of which takes 5 s."""
+    world = serving()
+    world.flaky_store.is_up = False
+    world.click(send(world, 50, shard=0)[0])
+    world.click(send(world, 50, shard=1)[0])
+    world.run()
+    world.kill(world.processes[0])
+    world.flaky_store.is_up = True
+
+    def fetch_slowly(role, _):
+        world.clock.elapsed += 5000 * (role == "decisions")
+        return 1
+
+    world.start().broker.fetch_size = fetch_slowly
+    world.run(3)
+    return world
+
+
+def test_a_long_recovery_polls_the_group_and_stays_alive_throughout(logs):
+    world = recovering_slowly()
+    [process] = world.processes
+    polled_at, poll = [], process.broker.poll
+    process.broker.poll = lambda timeout_s: (polled_at.append(world.clock.elapsed), poll(timeout_s))
+
+    while process.worker.tenure is None:
+        assert process.worker.monitor.why_not_alive() is None
+        assert process.worker.monitor.why_not_ready() is not None
+        process.step()
+    world.run()
+
+    assert polled_at[-1] - polled_at[0] > 300_000
+    assert max(later - earlier for earlier, later in pairwise(polled_at)) < 11_000
+    assert raised_and_cleared(logs, "recovery_slow")
+    world.check()
+
+
+def test_a_worker_stops_in_the_middle_of_a_recovery_when_told_to():
+    world = recovering_slowly()
+    process, stop, began = world.processes.pop(), threading.Event(), world.clock.elapsed
+    process.broker.on_call = stop.set
+
+    process.worker.run(stop)
+
+    assert world.clock.elapsed - began < 11_000
+    world.start()
+    world.run()
+    world.check()
+
+
+def test_a_shard_that_is_revoked_in_the_middle_of_a_recovery_is_handed_over():
+    world = recovering_slowly()
+
+    world.start()
+    world.run(30)
+
+    assert [len(process.worker.tenure.epochs) for process in world.processes] == [1, 1]
+    world.check()
+
+
+@pytest.mark.parametrize(("role", "kind"), [("clicks", "click"), ("catalog", "ad")])
+def test_a_feed_that_waits_for_the_registry_lags_and_holds_up_no_request(logs, role, kind):
+    with RegistryServer() as registry:
+        world = serving(window_s=10, registry=registry.url, registry_config={"max.retries": "0"})
+        definition = json.loads((SCHEMAS / f"{kind}.avsc").read_text())
+        schema = Schema(definition, registry.add(f"ads.{role}-value", definition))
+        [clicked] = send(world, 1)
+        record = {"request_id": clicked, "time": world.clock.now_ms()} if role == "clicks" else {"ad_id": "new"}
+        registry.failure = (503, b"unavailable")
+        world.cluster.append(role, 0, schema.encode(**record))
+        for _ in range(10):  # far longer than the window
+            send(world, 6)
+            world.run(60, 2000)
+        assert world.stored()[0]["requests"] == 61
+        assert "registry_unavailable" in still_raised(logs)
+
+        registry.failure = None
+        world.run(120, 2000)
+
+    assert world.stored()[0]["clicks"] == 1 if role == "clicks" else "new" in world.store.catalog()[0]
+    assert raised_and_cleared(logs, "registry_unavailable")
+
+
+def test_rebuilds_back_off_while_kafka_refuses_decisions(logs):
+    world = serving()
+    world.cluster.refusing["decisions"] = "Topic authorization failed"
+    send(world, 5)
+    world.run(60)
+    assert 5 < len(events(logs, "rebuilding")) < 15
+
+    world.cluster.refusing.clear()
+    world.run(12)
+
+    world.check()
+    assert raised_and_cleared(logs, "decisions_refused")
+    assert raised_and_cleared(logs, "rebuilding_state")

@@ -1,7 +1,11 @@
 """The store on both of its databases. The in-memory schedules rely on SQLite behaving as Postgres does."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from threading import Event
+from types import SimpleNamespace
 from uuid import uuid4
 
 import numpy as np
@@ -18,12 +22,17 @@ from stream_bandit.store import (
     Checkpoint,
     Fenced,
     LastSeen,
+    Rewound,
     ShardCheckpoint,
     Store,
     StoreUnavailable,
     evidence_log,
+    readable,
     tables,
 )
+from stream_bandit.store import database as connections
+from tests.conftest import serve
+from tests.services import PgBouncer
 
 AD = "shoes'; DROP TABLE bandit_arms; --"
 
@@ -178,3 +187,96 @@ def test_an_unreachable_database_is_named_without_its_password():
 def test_a_database_without_tables_says_to_run_init(tmp_path):
     with pytest.raises(StreamBanditError, match="stream-bandit init"):
         Store(f"sqlite:///{tmp_path}/empty.db", "ads.").check()
+
+
+def test_a_catalog_that_takes_many_statements_is_stored_whole(store, monkeypatch):
+    monkeypatch.setattr(readable, "_ROWS_PER_STATEMENT", 7)
+    ad_ids = [f"ad-{number:02}" for number in range(50)]
+    ledger, keys, owner = Ledger(), keys_of(ad_ids), Owner(store, [0])
+    ledger.books.merge(keys, np.column_stack([np.arange(1.0, 51), np.zeros((50, 2))]), shared=False)
+    names, catalog = dict(zip(keys.tolist(), ad_ids, strict=True)), {ad_id: {"ad_id": ad_id} for ad_id in ad_ids}
+
+    owner.save(evidence=ledger.take_changes(), ad_ids=names, catalog=catalog, catalog_position=("topic", 50))
+    shown = [(ad["ad_id"], ad["impressions"]) for ad in store.status()["ads"]]
+    owner.save(catalog=dict.fromkeys(ad_ids[:30]), catalog_position=("topic", 80))
+
+    assert shown == list(zip(ad_ids, range(1, 51), strict=True))
+    assert list(store.catalog()[0]) == ad_ids[30:]
+
+
+@pytest.fixture
+def impatient_store(database, prefix, monkeypatch):
+    """On Postgres, which at first ends a transaction that is idle for a fifth of a second."""
+    monkeypatch.setattr(connections, "_IDLE_S", 0.2)
+    with closing(Store(database, prefix)) as opened:
+        opened.migrate()
+        yield opened
+
+
+def pausing(pause):
+    """A claim of a lease, whose grant pauses while the deployment's lock is held."""
+    return SimpleNamespace(grant=lambda *_: (pause(), {"amounts": np.zeros(1)})[1])
+
+
+def test_a_checkpoint_that_is_too_slow_gets_more_time_until_it_succeeds(impatient_store):
+    seen, slow = Owner(impatient_store, [0]).seen, checkpoint([0], lease_claim=pausing(lambda: time.sleep(0.5)))
+
+    failures = 0
+    while not impatient_store.totals()["requests"] and failures < 6:
+        try:
+            impatient_store.save(slow, seen)
+        except StoreUnavailable:
+            failures += 1
+
+    assert failures >= 1
+    assert impatient_store.totals()["requests"] == 10
+
+
+def test_a_worker_that_freezes_while_it_holds_the_lock_loses_it(impatient_store):
+    owner, is_frozen, wake = Owner(impatient_store, [0]), Event(), Event()
+    with ThreadPoolExecutor(1) as executor:
+        saving = executor.submit(owner.save, lease_claim=pausing(lambda: (is_frozen.set(), wake.wait(60))))
+        assert is_frozen.wait(60)
+        claim = impatient_store.claim([0], "successor")
+        wake.set()
+
+    assert isinstance(saving.exception(), StoreUnavailable)
+    assert (claim.shards[0].epoch, claim.shards[0].checkpoint) == (2, None)
+
+
+@pytest.fixture
+def pgbouncer(postgres):
+    yield from serve(lambda: PgBouncer(postgres))
+
+
+def test_two_workers_share_a_server_connection_through_pgbouncer(pgbouncer, prefix):
+    with closing(Store(pgbouncer.url, prefix)) as first, closing(Store(pgbouncer.url, prefix)) as second:
+        first.migrate()
+        owners = Owner(first, [0], "first"), Owner(second, [1], "second")
+        for number in range(10):  # The driver would prepare a statement on its sixth use.
+            for owner in owners:
+                owner.save(time=number)
+
+        assert first.totals()["requests"] == tries(second.news(None)) == 200
+        assert len(list(first.segments([0, 1]))) == 20
+
+
+def test_a_replica_refuses_workers_until_it_is_promoted_and_then_shows_what_was_lost(postgres, prefix):
+    with closing(Store(postgres.url, prefix)) as store, postgres.replica() as replica:
+        store.migrate()
+        owner = Owner(store, [0])
+        owner.save()
+        replica.fall_behind()
+        owner.save()
+        replica.take_over(promote=False)
+        try:
+            assert store.status()["totals"]["requests"] == 10
+            with pytest.raises(StoreUnavailable, match="read-only"):
+                store.news(owner.seen)
+        finally:
+            postgres.promote()
+
+        with pytest.raises(Rewound):
+            owner.save()
+        assert store.claim([0], "owner").server != owner.seen.server
+        assert store.totals()["requests"] == 10
