@@ -29,15 +29,32 @@ groups:
 
       # The workers judge these conditions themselves, so that the log and the pager agree.
       - alert: StreamBanditServingAlarm
-        expr: max by (job, namespace, name) (stream_bandit_alarm{name=~"falling_behind|nothing_eligible"}) == 1
+        expr: >
+          max by (job, namespace, name) (stream_bandit_alarm{
+          name=~"falling_behind|nothing_eligible|requests_stalled|shards_unserved|loop_stuck|kafka_unavailable|partitions_unavailable|decisions_refused|replies_refused|recovery_slow"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }}: the alarm_raised line in the workers' log gives the cause and the fix."
 
       - alert: StreamBanditAlarm
-        expr: max by (job, namespace, name) (stream_bandit_alarm{name!~"falling_behind|nothing_eligible"}) == 1
+        expr: >
+          max by (job, namespace, name) (stream_bandit_alarm{
+          name!~"falling_behind|nothing_eligible|requests_stalled|shards_unserved|loop_stuck|kafka_unavailable|partitions_unavailable|decisions_refused|replies_refused|recovery_slow"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.name }}: the alarm_raised line in the workers' log gives the cause and the fix."
+
+      # These can be over between two scrapes, or never last long enough for the alerts above.
+      - alert: StreamBanditDatabaseRewound
+        expr: sum by (job, namespace) (increase(stream_bandit_alarms_raised_total{name="database_rewound"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The database lost commits, and the workers rebuilt them from Kafka. Check why it went back.
+
+      - alert: StreamBanditAlarmRecurs
+        expr: max by (job, namespace, name) (increase(stream_bandit_alarms_raised_total[15m])) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} keeps coming back. The alarm_raised lines in the workers' log give the cause."

@@ -8,8 +8,10 @@ import typer
 
 from stream_bandit.cli.options import with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
+from stream_bandit.service.broker import SystemClock
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
+from stream_bandit.store.workers import RUNNING_MS, RunningWorker, disagreements, values_by_setting
 
 _ALWAYS_SHOWN = ("requests", "clicks")
 _WARNINGS = {
@@ -27,7 +29,7 @@ def status(
     as_json: AsJson = False,
     top: Annotated[int, typer.Option(min=1, help="How many ads the table shows. JSON has them all.")] = 50,
 ) -> None:
-    """Show totals, ads, lift and shards.
+    """Show totals, ads, lift, shards, and the running workers with their settings.
 
     It reads the workers' last checkpoints from the database.
 
@@ -36,10 +38,12 @@ def status(
     settings.require("database")
     with closing(Store(settings.database, settings.prefix)) as store:
         store.check()
-        report = store.status()
+        report, workers = store.status(), store.running_workers(SystemClock().now_ms())
     if as_json:
-        print_json(report)
-    elif not report["shards"] and not report["ads"]:
+        print_json(
+            {**report, "workers": [worker._asdict() for worker in workers], "settings_differ": disagreements(workers)}
+        )
+    elif not report["shards"] and not report["ads"] and not workers:
         say(f"No worker has run with the prefix {settings.prefix!r} yet. Start one with `stream-bandit run`.")
     else:
         totals = {name: count for name, count in report["totals"].items() if count or name in _ALWAYS_SHOWN}
@@ -53,6 +57,8 @@ def status(
         say(_describe_lift(report["lift"]))
         say()
         _print_shards(report["shards"])
+        say()
+        _print_workers(workers, report["shards"])
 
 
 def interval(ad: dict[str, Any]) -> str:
@@ -89,8 +95,29 @@ def _describe_lift(lift: dict[str, Any] | None) -> str:
 
 
 def _print_shards(shards: list[dict[str, Any]]) -> None:
-    def age(at_ms: int | None) -> str:
-        return "none" if at_ms is None else f"{max(0, time.time() - at_ms / 1000):,.0f} s ago"
-
-    rows = ((s["shard"], s["owner"], s["epoch"], f"{s['lag']:,}", age(s["checkpointed_at"])) for s in shards)
+    rows = ((s["shard"], s["owner"], s["epoch"], f"{s['lag']:,}", _age(s["checkpointed_at"])) for s in shards)
     print_table(("shard", "last owner", "epoch", "lag", "checkpoint"), rows, "<<")
+
+
+def _print_workers(workers: list[RunningWorker], shards: list[dict[str, Any]]) -> None:
+    if not workers:
+        say(f"No worker has been seen in the last {RUNNING_MS // 1000} s.")
+        return
+
+    def owned(name: str) -> str:
+        return ", ".join(str(shard["shard"]) for shard in shards if shard["owner"] == name) or "none"
+
+    print_table(("worker", "shards", "seen"), ((w.name, owned(w.name), _age(w.seen_at)) for w in workers), "<<")
+    say()
+    rows = (
+        (setting, value, "all" if len(names) == len(workers) else ", ".join(names))
+        for setting, values in values_by_setting(workers).items()
+        for value, names in values.items()
+    )
+    print_table(("setting", "value", "workers"), rows, "<<<")
+    if differing := disagreements(workers):
+        say(f"The workers differ in {', '.join(differing)}. Unless a rollout is under way, give all the same settings.")
+
+
+def _age(at_ms: int | None) -> str:
+    return "none" if at_ms is None else f"{max(0, time.time() - at_ms / 1000):,.0f} s ago"

@@ -16,13 +16,14 @@ from stream_bandit.cli.request_options import (
     features_of,
     parsed,
 )
-from stream_bandit.cli.terminal import AsJson, print_json, print_table, say
+from stream_bandit.cli.terminal import AsJson, print_json, print_table, say, warn
 from stream_bandit.engine.inputs import refuse_faults, requests_from
 from stream_bandit.engine.rules.fields import Instant
 from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.sample import explain_sample
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
+from stream_bandit.store.workers import disagreements
 
 
 @with_settings("database")
@@ -41,7 +42,7 @@ def why(
 ) -> None:
     """For a sample request, list each ad with the rule that excludes it, or its rate, value and probability.
 
-    It reads the last checkpoints. No request is sent, and nothing is counted.
+    It reads the last checkpoints, and uses the workers' settings. No request is sent, and nothing is counted.
 
     Example: stream-bandit why --placement sidebar --context geo=de
     """
@@ -58,7 +59,13 @@ def why(
     refuse_faults(request)
     with closing(Store(settings.database, settings.prefix)) as store:
         store.check()
-        ads = explain_sample(store, request)
+        ads, used = explain_sample(store, request)
+        differing = disagreements(store.running_workers(SystemClock().now_ms()))
+    for name, value in used.model_dump(exclude={"seed"}).items():
+        if name in differing:
+            warn(f"The workers differ in {name}. This uses {value}, as the newest checkpoint does.")
+        elif name in settings.model_fields_set and getattr(settings, name) != value:
+            warn(f"This uses the deployment's {name}, {value}, and not the {getattr(settings, name)} given here.")
     if as_json:
         print_json(ads)
     elif ads:

@@ -36,5 +36,6 @@ def serve(settings: Settings, stop: threading.Event) -> None:
         gc.set_threshold(5 * settings.batch_size + 1000)
         # While a checkpoint is written, the serving thread would wait 5 ms for the GIL after each call into Kafka.
         sys.setswitchinterval(0.0002)
-        worker.run(stop)
+        with worker.monitor.watching_the_loop():
+            worker.run(stop)
         log.info("stopped", worker=worker.name)

@@ -48,8 +48,8 @@ class Worker:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid4().hex[:8]}"
         self._settings, self._broker, self._store = settings, broker, store
         self._clock = clock or SystemClock()
-        self._executor = executor or ThreadPoolExecutor(4, "stream-bandit")
-        self.monitor = Monitor(settings, self._clock, store, self._executor)
+        self._executor = executor or ThreadPoolExecutor(8, "stream-bandit")
+        self.monitor = Monitor(settings, self._clock, store, self._executor, self.name)
         codec = wire.Codec.from_settings(settings, self._clock.elapsed_ms, self._executor)
         router = Router(settings, broker, self._clock, self.monitor, store, self._executor)
         changes = ModelChanges(self.monitor)
@@ -75,7 +75,7 @@ class Worker:
                 raise StreamBanditError(
                     "Stopped without a last checkpoint. Nothing is lost: the next start replays the decisions topic."
                 )
-            self.monitor.summarise(self.tenure)
+            self.monitor.stopping(self.tenure)
         except TopicMissing:
             self._store_now()
             raise
@@ -192,6 +192,7 @@ class Worker:
         if (survey := self._surveyor.step()) is None:
             return
         extents, asked_at = survey
+        self.monitor.surveyed(extents)
         self._answerable = len(extents["decisions"].ends)
         if max(self._assigned, default=-1) >= self._answerable:
             topic, needed = self._settings.topic("decisions"), len(extents["requests"].ends)

@@ -17,6 +17,7 @@ from stream_bandit.store.history import History, State
 from stream_bandit.store.readable import ReadableRows
 from stream_bandit.store.records import Change, Checkpoint, Claim, Fenced, LastSeen, News, Rewound, StoredShard
 from stream_bandit.store.tables import checkpoints, deployments, rows_of, segments, shards
+from stream_bandit.store.workers import Roster, RunningWorker, WorkerRows
 
 
 class Store:
@@ -166,6 +167,19 @@ class Store:
             History(connection, self._deployment).apply(rollback, now_ms)
             ReadableRows(connection, self._deployment).add_to_arms(rollback.change, {})
         return rollback.target
+
+    def check_in(self, name: str, settings: dict[str, Any], now_ms: int) -> Roster:
+        """Record that this worker is running with these settings, and return what the others are doing."""
+        with self._database.transaction() as connection:
+            return WorkerRows(connection, self._deployment).check_in(name, settings, now_ms)
+
+    def check_out(self, name: str) -> None:
+        with self._database.transaction() as connection:
+            WorkerRows(connection, self._deployment).check_out(name)
+
+    def running_workers(self, now_ms: int) -> list[RunningWorker]:
+        with self._database.transaction() as connection:
+            return WorkerRows(connection, self._deployment).running(now_ms)
 
     def _news(self, seen: LastSeen, own_token: str = "") -> News:
         with self._database.snapshot() as connection:

@@ -68,7 +68,7 @@ def test_a_real_worker_serves_every_probe_and_every_series_queried(brokers, data
         samples = [sample for family in text_string_to_metric_families(get("/metrics")) for sample in family.samples]
 
     for query in ALERT_QUERIES + PANEL_QUERIES:
-        selectors = re.findall(r"((?:stream_bandit|process)_\w+)(?:{(.*?)})?", query)
+        selectors = re.findall(r"((?:stream_bandit|process)_\w+)(?:{(.*?)})?", query, re.DOTALL)
         assert selectors, query
         for name, matchers in selectors:
             series = [sample.labels.items() for sample in samples if sample.name == name]

@@ -1,9 +1,12 @@
 """Each alarm, raised by its real condition and cleared by its end."""
 
+from dataclasses import replace
+
 import pytest
 
 from stream_bandit.service.monitoring.outages import KINDS
 from tests.alarms import alarms, raised_and_cleared
+from tests.client import wait
 from tests.operations.site import Site, events
 
 
@@ -107,7 +110,8 @@ def test_falling_behind(logs, per_step):
 
     del process.broker.fetch_size
     site.play(30)
-    assert alarms(logs) == ["+falling_behind", "-falling_behind"]
+    expected = ["falling_behind", "requests_stale"] if per_step else ["falling_behind"]
+    assert alarms(logs) == [sign + name for sign in "+-" for name in expected]
 
 
 def test_checkpoints_failing(logs):
@@ -185,3 +189,133 @@ def test_a_part_that_fails_now_and_then_raises_one_alarm_which_ends_by_itself(lo
     site.run(40)
 
     assert alarms(logs) == ["+replies_refused", "-replies_refused"]
+
+
+@pytest.mark.parametrize("role", ["clicks", "renders", "catalog"])
+def test_a_feed_with_one_partition_that_does_not_advance(logs, role):
+    site = Site(renders=role == "renders")
+    site.play(10)
+    [process] = site.processes
+    process.broker.fetch_size = lambda read, partition: 0 if (read, partition) == (role, 0) else 1000
+    site.put_ad("d")
+    site.play(50, per_s=3)
+    assert alarms(logs) == []
+    site.play(20, per_s=3)
+    assert alarms(logs) == [f"+{role}_stalled"]
+    assert list(events(logs, "alarm_raised")[0]["offsets"]) == [0]
+
+    del process.broker.fetch_size
+    site.play(10)
+    assert alarms(logs) == [f"+{role}_stalled", f"-{role}_stalled"]
+
+
+def test_requests_that_wait_behind_an_open_transaction(logs):
+    site = Site()
+    broker = site.processes[0].broker
+    survey = broker.survey
+    broker.survey = lambda: (
+        (found := survey())
+        | {"requests": replace(found["requests"], ends=[0, 0], high_watermarks=found["requests"].ends)}
+    )
+    broker.fetch_size = lambda role, _: 0 if role == "requests" else 1000
+    site.play(70, per_s=1)
+    assert alarms(logs) == ["+requests_stalled"]
+
+    del broker.survey, broker.fetch_size
+    site.run(5)
+    assert raised_and_cleared(logs, "requests_stalled")
+
+
+def test_a_click_feed_that_moves_but_falls_ever_further_behind_raises_one_alarm(logs):
+    site = Site(rates={"a": 0.5})
+    site.processes[0].broker.fetch_size = lambda role, _: 1 if role == "clicks" else 1000
+    site.play(250)
+
+    assert alarms(logs) == ["+clicks_stalled"]
+
+
+def test_a_worker_with_no_shards_while_requests_wait(logs):
+    site = Site(workers=0)
+    site.cluster.rebalance = lambda broker: None
+    site.start()
+    site.play(100, per_s=0)
+    assert alarms(logs) == []
+
+    site.play(60, per_s=2)
+    assert alarms(logs) == ["+shards_unserved"]
+    assert events(logs, "alarm_raised")[0]["shards"] == [0, 1]
+
+    del site.cluster.rebalance
+    site.run(15)
+    assert raised_and_cleared(logs, "shards_unserved")
+
+
+def test_the_shards_of_a_worker_that_hangs_in_the_group_are_named_by_another(logs):
+    site = Site(workers=2)
+    site.play(10)
+    site.processes.pop()
+    site.play(60)
+
+    assert alarms(logs) == ["+shards_unserved"]
+    assert events(logs, "alarm_raised")[0]["shards"] == [1]
+
+
+def test_a_standby_raises_nothing_until_it_loses_the_database(logs):
+    site = Site(workers=3)
+    site.play(100)
+    site.cluster.append_marker("requests", 0)
+    site.play(100, per_s=0)
+    assert [process.worker.tenure is None for process in site.processes] == [False, False, True]
+    assert alarms(logs) == []
+
+    site.processes = site.processes[2:]
+    site.flaky_store.is_up = False
+    site.run(10)
+    site.flaky_store.is_up = True
+    site.run(10)
+    assert alarms(logs) == ["+database_unavailable", "-database_unavailable"]
+
+
+def test_a_fifth_of_requests_stale(logs):
+    site = Site()
+
+    def play(seconds):
+        for _ in range(seconds):
+            for _ in range(3):
+                site.request(expires_at=site.clock.now_ms() - 1)
+            site.play(1, per_s=12)
+
+    play(8)
+    site.play(30)
+    assert alarms(logs) == []
+
+    play(45)
+    assert alarms(logs) == ["+requests_stale"]
+    site.play(30)
+    assert alarms(logs) == ["+requests_stale", "-requests_stale"]
+
+
+def test_caps_full(logs, monkeypatch):
+    site = Site()
+    site.put_ad("a", frequency_cap=1000, frequency_window_s=3600)
+    with monkeypatch.context() as patch:
+        patch.setattr("stream_bandit.limits.MAX_SIGHTINGS", 1)
+        site.play(20, user_id="ann")
+    assert alarms(logs) == ["+caps_full"]
+
+    site.play(20, user_id="ann")
+    assert alarms(logs) == ["+caps_full", "-caps_full"]
+
+
+def test_loop_stuck(logs):
+    site = Site()
+    monitor = site.processes[0].worker.monitor
+    site.clock.elapsed += 20_000
+    monitor.check_loop()
+    assert alarms(logs) == []
+
+    with monitor.watching_the_loop():
+        site.clock.elapsed += 40_000
+        wait(lambda: alarms(logs) == ["+loop_stuck"], "the watchdog")
+    site.run()
+    assert raised_and_cleared(logs, "loop_stuck")

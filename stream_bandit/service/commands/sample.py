@@ -14,12 +14,13 @@ from stream_bandit.errors import StreamBanditError
 from stream_bandit.store import Store
 
 
-def explain_sample(store: Store, request: Requests) -> list[dict[str, Any]]:
-    """As of the last checkpoints, with the settings of the worker that wrote the newest."""
+def explain_sample(store: Store, request: Requests) -> tuple[list[dict[str, Any]], Options]:
+    """Explain it as of the last checkpoints. Also return the settings used: those of the newest one's worker."""
     if (state := store.newest_state()) is None:
         raise StreamBanditError("No worker has stored a checkpoint yet. Start one with `stream-bandit run`.")
     arrays, notes = unpack(state)
-    bandit = Bandit(Options(**notes.get("options", {"policy": notes["policy"]})))
+    options = Options(**notes.get("options", {"policy": notes["policy"]}))
+    bandit = Bandit(options)
     catalog = bandit.catalog
     catalog.upsert([parse_ad(record) for record in store.catalog()[0].values()])
     load_ordered_state(bandit, arrays, notes)
@@ -30,4 +31,4 @@ def explain_sample(store: Store, request: Requests) -> list[dict[str, Any]]:
             if sightings := section(unpack(segment)[0], "sightings"):
                 own = take(sightings, sightings["key"] == request.user[0])
                 bandit.gate.sightings.append({**own, "ad": catalog.slots_of_keys(own["ad"])})
-    return explain_request(bandit, request)
+    return explain_request(bandit, request), options

@@ -1,5 +1,6 @@
 """Conditions that need a person. Each is logged once when it starts, and once when it ends."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from stream_bandit.service.logs import log
 from stream_bandit.service.monitoring.vitals import REASONS, SHOWN, Vitals
 from stream_bandit.settings import Settings
+
+# Whether to raise an alarm (True), clear it (False) or leave it as it is (None), and the evidence to log.
+Verdict = tuple[bool | None, dict[str, Any]]
 
 # For each alarm, the likely cause and the fix.
 ADVICE = {
@@ -43,6 +47,39 @@ ADVICE = {
     "nothing_eligible": (
         "Almost no request gets an ad: the catalog is empty, or its ads are paused or ruled out.",
         "Check `stream-bandit ads list`, the budgets in `stream-bandit status`, and the requests' candidates.",
+    ),
+    "requests_stale": (
+        "Many requests are past their deadline when a worker reaches them, and get no ad.",
+        "Add workers if the summary shows lag. Else check the ad server's clock, --deadline-s and expires_at.",
+    ),
+    "caps_full": (
+        "The worker's memory for frequency caps is full, so capped ads are not shown to known users.",
+        "Add workers, or shorten the ads' frequency windows.",
+    ),
+    "shards_unserved": (
+        "Requests are waiting in partitions that no worker serves.",
+        "Check the log of the shards' last owner, which `stream-bandit status` names, and the consumer group.",
+    ),
+    **{
+        f"{role}_stalled": (
+            f"Messages have been unread in the {role} topic for a minute, so {effect}.",
+            "If the offsets stand still, look for an open transaction (kafka-transactions.sh find-hanging), or for "
+            "read_failed or registry_unavailable in this log. If they move, the worker is overloaded.",
+        )
+        for role, effect in {
+            "requests": "they get no answer",
+            "clicks": "they are not counted, billed or learned from",
+            "renders": "their impressions are not counted or billed",
+            "catalog": "changes to ads do not take effect",
+        }.items()
+    },
+    "settings_differ": (
+        "Workers run with different settings, so a request's result depends on which of them serves it.",
+        "Restart them with the same settings. `stream-bandit status` shows which worker has which.",
+    ),
+    "loop_stuck": (
+        "The worker's loop has stopped turning, so it serves nothing.",
+        "Check the machine's CPU and memory. Restart the worker if it does not clear: nothing is lost.",
     ),
     "kafka_unavailable": (
         "Kafka is not answering, so requests wait.",
@@ -113,15 +150,22 @@ class _Share:
     # Old impressions go on drawing stragglers while traffic is quiet. So a sample must also hold this many new
     # impressions for each one that was open when it began.
     turnover: float = 0
+    lasting_s: float = 0  # The share must stay high from one sample until another this much later.
     start: Vitals | None = None
+    high_since: int | None = None
 
-    def judge(self, now: Vitals) -> tuple[bool | None, dict[str, Any]]:
+    def judge(self, now: Vitals) -> Verdict:
         start = self.start or Vitals(0)
         bad, among, shown = (now.total(*names) - start.total(*names) for names in (self.bad, self.among, SHOWN))
         if among < self.least or shown < self.turnover * start.open_impressions:
             return None, {}
         self.start, share = now, bad / among
-        verdict = _verdict(share > self.raise_above and bad >= self.least_bad, share < self.clear_below)
+        if share <= self.raise_above or bad < self.least_bad:
+            self.high_since = None
+        elif self.high_since is None:
+            self.high_since = now.at_ms
+        has_lasted = self.high_since is not None and now.at_ms - self.high_since >= 1000 * self.lasting_s
+        verdict = _verdict(has_lasted, share < self.clear_below)
         return verdict, {"share": round(share, 4), "out_of": among}
 
 
@@ -133,7 +177,7 @@ class _Renders:
         self._overdue_at: int | None = None
         self._renders_when_stopped = 0
 
-    def judge(self, now: Vitals) -> tuple[bool | None, dict[str, Any]]:
+    def judge(self, now: Vitals) -> Verdict:
         renders = now.counts["renders"]
         if renders > self._at_last_render.counts["renders"]:
             self._at_last_render, self._overdue_at = now, None
@@ -155,6 +199,7 @@ class Alarms:
         self.raised: dict[str, int] = {}  # since when
         self.times_raised = dict.fromkeys(ADVICE, 0)
         self._unreported: set[str] = set()
+        self._lock = threading.Lock()  # A stuck loop's alarm is raised from another thread.
         self._overdue_s = max(10, 5 * settings.checkpoint_s)
         self._last = Vitals(0)
         self._credited_when_paused = 0
@@ -162,6 +207,8 @@ class Alarms:
             "clicks_unmatched": _Share(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
             "clicks_late": _Share(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
             "falling_behind": _Share(("slow",), REASONS, 0.25, 0.01, 20),
+            # A handover makes a few seconds of requests stale, if their deadlines are short.
+            "requests_stale": _Share(("stale",), REASONS, 0.05, 0.01, 100, least_bad=6, lasting_s=15),
             "dead_letters_rising": _Share(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
             "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *SHOWN), 0.9, 0.5, 20),
         }
@@ -175,6 +222,12 @@ class Alarms:
             # With no request handled there is no latency to judge: the worker is either stuck or idle.
             lags = [vitals.lag.get("requests", 0) for vitals in (last, now)]
             verdicts["falling_behind"] = _verdict(all(lags), not any(lags)), {"lag": lags[-1]}
+
+        held_back = now.counts["caps_full"] - last.counts["caps_full"]
+        verdicts["caps_full"] = (
+            _verdict(held_back > 0, now.total(*REASONS) > last.total(*REASONS)),
+            {"requests": held_back},
+        )
 
         if now.learning_paused:
             self._credited_when_paused = now.counts["credited"]
@@ -190,18 +243,20 @@ class Alarms:
         verdicts["checkpoints_failing"] = age_s > self._overdue_s, {"checkpoint_age_s": round(age_s, 1)}
         self.apply(verdicts, now.at_ms)
 
-    def apply(self, verdicts: Mapping[str, tuple[bool | None, dict[str, Any]]], now_ms: int) -> None:
+    def apply(self, verdicts: Mapping[str, Verdict], now_ms: int) -> None:
         """Raise each alarm whose verdict is True and clear each whose verdict is False, unless it already is."""
-        for name, (verdict, evidence) in verdicts.items():
-            if verdict and name not in self.raised:
-                self.raised[name] = now_ms
-                self.times_raised[name] += 1
-                self._unreported.add(name)
-                log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **evidence)
-            elif verdict is False and name in self.raised:
-                log.warning("alarm_cleared", alarm=name, after_s=round((now_ms - self.raised.pop(name)) / 1000))
+        with self._lock:
+            for name, (verdict, evidence) in verdicts.items():
+                if verdict and name not in self.raised:
+                    self.raised[name] = now_ms
+                    self.times_raised[name] += 1
+                    self._unreported.add(name)
+                    log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **evidence)
+                elif verdict is False and name in self.raised:
+                    log.warning("alarm_cleared", alarm=name, after_s=round((now_ms - self.raised.pop(name)) / 1000))
 
     def report(self) -> list[str]:
         """List the alarms that are up, and those that came and went since the last report."""
-        names, self._unreported = self._unreported | self.raised.keys(), set()
+        with self._lock:
+            names, self._unreported = self._unreported | self.raised.keys(), set()
         return sorted(names)

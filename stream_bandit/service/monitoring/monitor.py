@@ -1,8 +1,10 @@
 """What the worker says about itself: a periodic summary, alarms, outages, metrics and health. Nothing per request."""
 
+import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,25 +12,29 @@ from prometheus_client.core import Metric
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import Choices
-from stream_bandit.service.broker import Clock
+from stream_bandit.service.broker import Clock, Extent
 from stream_bandit.service.logs import log
-from stream_bandit.service.monitoring.alarms import Alarms
+from stream_bandit.service.monitoring.alarms import Alarms, Verdict
 from stream_bandit.service.monitoring.click_watch import ClickWatch
 from stream_bandit.service.monitoring.metrics import metrics_of
 from stream_bandit.service.monitoring.orphans import OrphanCounter
 from stream_bandit.service.monitoring.outages import KINDS, Outages
+from stream_bandit.service.monitoring.peers import Agreement, CheckIns
+from stream_bandit.service.monitoring.progress import FeedProgress, ShardProgress
 from stream_bandit.service.monitoring.summary import Leaders, summary_of
 from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, SHOWN, Vitals
-from stream_bandit.settings import Settings
-from stream_bandit.store import Store
+from stream_bandit.settings import Role, Settings
+from stream_bandit.store import Store, StoreUnavailable
 
 if TYPE_CHECKING:
     from stream_bandit.service.tenure import Tenure
 
 _READING_MS = 1000
 _STALLED_MS = 10_000
-_DEAD_MS = 300_000  # A long recovery holds the loop up, and a restart would only begin it again.
+_STUCK_MS = 30_000  # A handover can hold the loop up for less than this, while it waits for Kafka and the database.
+_DEAD_MS = 300_000
 _SLOW_S = 5  # without a deadline; else half of that
+_FEEDS: tuple[Role, ...] = ("requests", "clicks", "renders", "catalog")
 _OUTCOMES = {"credited": "clicks", **{name: f"{name}_clicks" for name in ("duplicate", "late", "mismatched")}}
 
 
@@ -44,7 +50,7 @@ class _Watch:
 class Monitor:
     """`collect` and the two probes are called from another thread, and read only what is replaced whole."""
 
-    def __init__(self, settings: Settings, clock: Clock, store: Store, executor: Executor) -> None:
+    def __init__(self, settings: Settings, clock: Clock, store: Store, executor: Executor, name: str) -> None:
         self._settings, self._clock, self._store, self._executor = settings, clock, store, executor
         self._stepped_at = self._checkpointed_at = clock.elapsed_ms()
         self._slow_ms = 1000 * (settings.deadline_s / 2 or _SLOW_S)
@@ -57,6 +63,12 @@ class Monitor:
         self._logged: set[str] = set()
         self._outages = Outages()
         self._has_its_shards = False
+        self._extents: dict[Role, Extent] = {}
+        self._feeds = {role: FeedProgress() for role in _FEEDS}
+        self._other_shards = ShardProgress(settings.checkpoint_s)
+        self._check_ins = CheckIns(name, settings, clock, store, executor)
+        self._agreement = Agreement(settings.window_s)
+        self._check_in_failed = False
 
     def answered(self, choices: Choices, latency_ms: Array) -> None:
         self._counts.update(dict(zip(REASONS, np.bincount(choices.reason).tolist(), strict=False)))
@@ -82,7 +94,7 @@ class Monitor:
     def failing(self, part: str, cause: Exception | str) -> None:
         """Report that a part, one of `outages.KINDS`, is not working. This raises its alarm; repeats are harmless."""
         now = self._clock.elapsed_ms()
-        self._counts["checkpoint_failures"] += part == "database"
+        self._counts[f"{part}_failures"] += 1
         self._outages.begin(part, str(cause), now)
         self._alarms.apply(self._outages.verdicts(now), now)
 
@@ -93,9 +105,32 @@ class Monitor:
             self._outages.end(part, now)
             self._alarms.apply(self._outages.verdicts(now), now)
 
+    def surveyed(self, extents: dict[Role, Extent]) -> None:
+        self._extents = extents
+
+    @contextmanager
+    def watching_the_loop(self) -> Iterator[None]:
+        """Call `check_loop` every second from a thread of its own, because a loop that is stuck cannot."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(1):
+                self.check_loop()
+
+        self._stepped_at = self._clock.elapsed_ms()
+        threading.Thread(target=watch, name="watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def check_loop(self) -> None:
+        if trouble := self._stalled(_STUCK_MS):
+            self._alarms.apply({"loop_stuck": (True, {"detail": trouble})}, self._clock.elapsed_ms())
+
     def step(self, tenure: "Tenure | None", has_its_shards: bool) -> None:
         self._stepped_at, self._has_its_shards = self._clock.elapsed_ms(), has_its_shards
-        self._alarms.apply(self._outages.verdicts(self._stepped_at), self._stepped_at)
+        self._alarms.apply({**self._outages.verdicts(self._stepped_at), "loop_stuck": (False, {})}, self._stepped_at)
         if self._stepped_at - self._summarised.at_ms >= self._settings.summary_s * 1000:
             self.summarise(tenure)
         elif self._stepped_at - self._vitals.at_ms >= _READING_MS:
@@ -115,6 +150,10 @@ class Monitor:
         self._logged.clear()
         if self._orphans is not None:
             self._orphans.ask()
+
+    def stopping(self, tenure: "Tenure | None") -> None:
+        self.summarise(tenure)
+        self._check_ins.check_out()
 
     def collect(self) -> Iterable[Metric]:
         return metrics_of(self._vitals, self._alarms.raised, self._alarms.times_raised)
@@ -147,6 +186,37 @@ class Monitor:
         state = {} if self._watch is None else self._follow(self._watch)
         age_s = (now - self._checkpointed_at) / 1000
         self._vitals = Vitals(now, self._counts.copy(), self._latencies.copy(), checkpoint_age_s=age_s, **state)
+        self._alarms.apply(self._judge_feeds(tenure, now) | self._judge_other_workers(tenure, now), now)
+
+    def _judge_feeds(self, tenure: "Tenure | None", now: int) -> dict[str, Verdict]:
+        feeds, verdicts = tenure.feeds if tenure else {}, {}
+        for role, progress in self._feeds.items():
+            offsets = feeds[role].next_offsets if role in feeds else {}
+            extent = self._extents.get(role)
+            # High watermarks include the messages that wait behind an open transaction.
+            ends = (extent.high_watermarks or extent.ends) if extent else []
+            verdicts[f"{role}_stalled"] = progress.judge(offsets, ends, now)
+        return verdicts
+
+    def _judge_other_workers(self, tenure: "Tenure | None", now: int) -> dict[str, Verdict]:
+        try:
+            roster = self._check_ins.step(now)
+        except StoreUnavailable as error:
+            self._other_shards.forget()
+            if tenure is None:  # With shards, the checkpoints report the outage. A standby has only this to go by.
+                self._check_in_failed = True
+                self._outages.begin("database", str(error), now)
+            return {}
+        if roster is None:
+            return {}
+        if self._check_in_failed:
+            self._check_in_failed = False
+            self.working("database")
+        verdicts = {"settings_differ": self._agreement.judge(roster.workers, self._counts["late"], now)}
+        if requests := self._extents.get("requests"):
+            own = tenure.epochs if tenure else {}
+            verdicts["shards_unserved"] = self._other_shards.judge(roster.requests_offsets, requests, own, now)
+        return verdicts
 
     def _count_orphans(self, tenure: "Tenure | None", now: int) -> None:
         if tenure is None or 0 not in tenure.epochs:
@@ -161,7 +231,7 @@ class Monitor:
         tenure, bandit, join = watch.tenure, watch.tenure.bandit, watch.tenure.bandit.join
         counts = bandit.counts + Counter(renders=join.renders_matched)
         new, watch.counts = counts - watch.counts, counts
-        self._counts["renders"] += new["renders"]
+        self._counts.update({name: new[name] for name in ("renders", "caps_full")})
         self._counts.update({outcome: new[name] for outcome, name in _OUTCOMES.items()})
         watch.clicks.step(sum(self._counts[name] for name in SHOWN) - self._vitals.total(*SHOWN), new["clicks"])
         delays_s = join.delays.quantiles(np.array(DELAY_QUANTILES), join.clicks_through) / 1000

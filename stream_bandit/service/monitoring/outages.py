@@ -1,9 +1,9 @@
 """The failures that parts of the worker report themselves, and when each one counts as an alarm."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from stream_bandit.service.logs import log
+from stream_bandit.service.monitoring.alarms import Verdict
 
 # A part that fails again within this time is in the same outage, so its alarm does not flap.
 _SETTLE_MS = 1000
@@ -66,9 +66,9 @@ class Outages:
             if part in _SERVICES:
                 log.info(f"{part}_recovered")
 
-    def verdicts(self, now: int) -> dict[str, tuple[bool, dict[str, Any]]]:
+    def verdicts(self, now: int) -> dict[str, Verdict]:
         """Say for each recent outage whether its alarm should be up, with the evidence to log."""
-        verdicts = {}
+        verdicts: dict[str, Verdict] = {}
         for part, outage in list(self._outages.items()):
             kind = KINDS[part]
             if kind.ends_after_s is not None and now - outage.failed_at >= 1000 * kind.ends_after_s:

@@ -1,0 +1,113 @@
+"""Stores this worker's settings in the database, and judges whether the workers agree on them."""
+
+import json
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from stream_bandit.engine.bandit import Options
+from stream_bandit.policies import parse_policy
+from stream_bandit.service.broker import Clock
+from stream_bandit.service.monitoring.alarms import Verdict
+from stream_bandit.settings import Settings
+from stream_bandit.store import Store, StoreUnavailable
+from stream_bandit.store.workers import Roster, RunningWorker, disagreements
+from stream_bandit.wire.schemas import read_schema_file
+
+_CHECK_IN_MS = 5000
+_CHECK_OUT_S = 1
+# A rollout is under way while new workers keep appearing, but one that restarts for ever must not hide the alarm.
+_ROLLOUT_STEP_MS, _LONGEST_ROLLOUT_MS = 120_000, 1_800_000
+_LATE_CLICKS = 10
+# Only settings that are named here are stored, so that a new one which holds a secret cannot leak.
+_STORED = {
+    *Options.model_fields,
+    "group",
+    "deadline_s",
+    "replies",
+    "partitioner",
+    "skip_lost_offsets",
+    "checkpoint_s",
+    "batch_size",
+}
+
+
+def settings_to_store(settings: Settings) -> dict[str, Any]:
+    """Write the settings so that two workers which behave alike have equal values, however they were spelled."""
+    policy = parse_policy(settings.policy)
+    parameters = ",".join(f"{name}={value}" for name, value in policy.model_dump(exclude_defaults=True).items())
+    return {
+        **settings.model_dump(include=_STORED),
+        "policy": f"{policy.name}:{parameters}" if parameters else policy.name,
+        "topics": {role: topic for role, topic in sorted(settings.topics.items()) if topic != settings.prefix + role},
+        "registry": bool(settings.registry),  # Its URL may hold a password.
+        "writer_schemas": sorted(set(map(_digest, settings.writer_schemas))),
+        "bare_schemas": {role: _digest(path) for role, path in sorted(settings.bare_schemas.items())},
+    }
+
+
+def _digest(schema_file: Path) -> str:
+    return sha256(json.dumps(read_schema_file(schema_file), sort_keys=True).encode()).hexdigest()[:8]
+
+
+class CheckIns:
+    """Writes the worker's row every few seconds, off the serving thread."""
+
+    def __init__(self, name: str, settings: Settings, clock: Clock, store: Store, executor: Executor) -> None:
+        self._name, self._settings = name, settings_to_store(settings)
+        self._clock, self._store, self._executor = clock, store, executor
+        self._job: Future[Roster] | None = None
+        self._due_at = 0
+
+    def step(self, now: int) -> Roster | None:
+        """Return the roster if one has just come back. Raises StoreUnavailable if the attempt failed."""
+        if self._job is None and now >= self._due_at:
+            self._due_at = now + _CHECK_IN_MS
+            self._job = self._executor.submit(self._store.check_in, self._name, self._settings, self._clock.now_ms())
+        if self._job is None or not self._job.done():
+            return None
+        job, self._job = self._job, None
+        return job.result()
+
+    def check_out(self) -> None:
+        """Remove the worker's row. If the database is slow or down, the row is left to expire."""
+        with suppress(StoreUnavailable, TimeoutError):
+            if self._job is not None:
+                self._job.result(_CHECK_OUT_S)
+            self._executor.submit(self._store.check_out, self._name).result(_CHECK_OUT_S)
+
+
+class Agreement:
+    """Judges whether workers have differed in their settings for longer than a rollout takes."""
+
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._names: set[str] = set()
+        self._differ_since: int | None = None
+        self._newcomer_at = 0
+        self._late_before = 0
+
+    def judge(self, running: list[RunningWorker], late_clicks: int, now: int) -> Verdict:
+        """`late_clicks` is how many this worker has counted since it started."""
+        names = {worker.name for worker in running}
+        if names - self._names:
+            self._newcomer_at = now
+        self._names = names
+        if not (differences := disagreements(running)):
+            self._differ_since = None
+            return False, {}
+        if self._differ_since is None:
+            self._differ_since = now
+        lasted_ms = now - self._differ_since
+
+        # A worker with a shorter window refuses clicks that the others would credit, so it does not wait.
+        is_shorter = any(worker.settings["window_s"] > self._window_s for worker in running)
+        if not is_shorter or lasted_ms <= 1000 * self._window_s:
+            self._late_before = late_clicks
+        lost = late_clicks - self._late_before
+        if lost >= _LATE_CLICKS:
+            return True, {"settings": differences, "late_clicks": lost}
+        is_overdue = now - self._newcomer_at >= _ROLLOUT_STEP_MS or lasted_ms >= _LONGEST_ROLLOUT_MS
+        return is_overdue or None, {"settings": differences}
