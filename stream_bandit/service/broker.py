@@ -136,7 +136,10 @@ class Broker(Protocol):
         """Run the member's callbacks and the acknowledgements that are due."""
 
     def commit(self, offsets: Mapping[int, int]) -> None:
-        """For lag dashboards only: nothing reads these back."""
+        """Commit the request offsets of a stored checkpoint. No worker resumes from them."""
+
+    def committed(self, shards: Collection[int]) -> dict[int, int]:
+        """The offsets last committed for these shards, or none if Kafka does not say promptly."""
 
     def send(
         self,

@@ -19,6 +19,7 @@ _FAILOVER = {
     "socket.timeout.ms": "5000",
     "socket.connection.setup.timeout.ms": "5000",
     "topic.metadata.refresh.interval.ms": "1000",
+    "retry.backoff.max.ms": "500",
     "metadata.max.age.ms": "900000",  # Left unset, it would shrink to three refresh intervals.
 }
 _CONSUMER = {

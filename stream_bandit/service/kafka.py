@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 from uuid import uuid4
@@ -152,6 +152,13 @@ class KafkaBroker(KafkaWriter):
         if self._group is not None and offsets:
             with suppress(KafkaException):
                 self._group.commit(offsets=[TopicPartition(topic, *item) for item in offsets.items()])
+
+    def committed(self, shards: Collection[int]) -> dict[int, int]:
+        asked = [TopicPartition(self._settings.topic("requests"), shard) for shard in shards]
+        if self._group is not None:
+            with suppress(KafkaException):
+                return {p.partition: p.offset for p in self._group.committed(asked, 0.5) if p.offset >= 0}
+        return {}
 
     def close(self) -> None:
         super().close()

@@ -49,8 +49,8 @@ class LibrdkafkaLog:
     def log(self, level: int, _template: str, facility: str, client: str, message: str) -> None:
         if facility == "CONFWARN" and "will be ignored by this" in message:
             level = logging.DEBUG  # The user's properties go to consumers and producers alike.
-        elif facility == "FAIL":
-            # While a broker is down, every client fails to connect many times a second.
+        elif facility in ("FAIL", "REQTMOUT"):
+            # While a broker is down, every client fails to connect or times out many times a second.
             if (now := time.monotonic()) < self._next_failure_at:
                 level = logging.DEBUG
             else:

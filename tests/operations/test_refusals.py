@@ -94,6 +94,7 @@ def test_requests_are_answered_once_kafka_takes_decisions_again(logs):
     site.cluster.refusing["decisions"] = DENIED
     site.play(20)
     assert "decisions_refused" in still_raised(logs) and DENIED in events(logs, "rebuilding")[0]["cause"]
+    assert len(events(logs, "rebuilding")) <= 7  # Without a backoff there would be one every two steps.
 
     site.cluster.refusing.clear()
     site.run(15)

@@ -30,6 +30,7 @@ class Topic:
         self.id = f"topic-{next(self._ids)}"
         self.logs = [[] for _ in range(partitions)]  # (key, value, timestamp, headers); None is a marker
         self.starts = [0] * partitions
+        self.committed = {}
 
     def ends(self):
         return [len(log) for log in self.logs]
@@ -188,6 +189,10 @@ class Broker:
 
     def commit(self, offsets):
         self.on_call()
+        self.cluster.topics["requests"].committed.update(offsets)
+
+    def committed(self, shards):
+        return {shard: at for shard, at in self.cluster.topics["requests"].committed.items() if shard in shards}
 
     def send(self, role, keys, values, partitions, on_last):
         last = {partition: row for row, partition in enumerate(partitions.tolist())}

@@ -228,6 +228,16 @@ def test_a_shard_is_revoked_before_its_next_owner_gets_it(cluster, broker):
         until(lambda: broker.poll(0.05) or second.poll(0.05) or len(set(owners.values())) == 2)
 
 
+def test_committed_offsets_can_be_read_back(broker):
+    owners = {}
+    broker.join(Member(owners))
+    until(lambda: broker.poll(0.05) or len(owners) == 2)
+
+    broker.commit({1: 7})
+
+    assert until(lambda: broker.committed([0, 1])) == {1: 7}
+
+
 def test_a_member_that_closes_hands_over_without_waiting_for_its_session_to_end(brokers, prefix):
     real, first, second = Real(brokers, prefix), {}, {}
     real.settings = real.settings.model_copy(update={"kafka": {"session.timeout.ms": "200000"}})
