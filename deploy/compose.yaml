@@ -80,7 +80,8 @@ services:
 
   traffic:
     <<: *stream-bandit
-    command: [simulate, --rate, "200"]
+    # This is a trial deployment, so the traffic goes on when you send requests of your own.
+    command: [simulate, --rate, "200", --allow-real-traffic]
     depends_on:
       worker:
         condition: service_healthy

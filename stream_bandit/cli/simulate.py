@@ -15,6 +15,7 @@ from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.service.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience, sample_ad_ids, true_rates
+from stream_bandit.simulation.real_traffic import RealTraffic, count_made_up_requests
 from stream_bandit.simulation.traffic import Traffic
 
 _PATIENCE_S = 15
@@ -33,10 +34,14 @@ def simulate(
     ads: Annotated[
         int, typer.Option(min=1, max=100_000, help="How many sample ads to load, if the catalog is empty.")
     ] = len(SAMPLE_RATES),
+    allow_real_traffic: Annotated[
+        bool, typer.Option("--allow-real-traffic", help="Run even on a deployment that has had real requests.")
+    ] = False,
 ) -> None:
     """Play an ad server and its users, against real topics.
 
-    The workers learn from its made-up clicks, so give it a deployment of its own (see --prefix).
+    Its made-up traffic spends budgets and teaches the model, so it refuses a deployment that has had real requests.
+    Give it one of its own (see --prefix).
 
     Example: stream-bandit simulate --brokers localhost:9092 --rate 500 --duration-s 60
     """
@@ -44,6 +49,7 @@ def simulate(
         raise InvalidInput("--rate, --duration-s and --click-delay-s take numbers, and NaN is not one.")
     stop = stop_on_signal()
     partitions = check_topics(settings)
+    earlier = 0 if allow_real_traffic else count_made_up_requests(settings, partitions["requests"])
     if not current_ads(settings):
         publish_ads(settings, [Ad(ad_id=ad_id) for ad_id in sample_ad_ids(ads)])
         say(f"The catalog was empty, so it now has {counted(ads, 'sample ad')}.")
@@ -51,9 +57,11 @@ def simulate(
     total = math.ceil(rate * duration_s) if duration_s else math.inf
     end, progress_due = time.monotonic() + (duration_s or math.inf), every(_PROGRESS_S)
     with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
-        traffic = Traffic(settings, decisions, Audience(click_delay_s, settings.seed), rate, _PATIENCE_S)
+        traffic = Traffic(settings, decisions, Audience(click_delay_s, settings.seed), rate, _PATIENCE_S, earlier)
 
         def stopped() -> bool:
+            if traffic.has_seen_real_traffic and not allow_real_traffic:
+                raise RealTraffic("Stopped, because the deployment has begun to answer real requests.")
             if progress_due():
                 say(progress(traffic))
             return stop.is_set()

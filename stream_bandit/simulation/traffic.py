@@ -10,6 +10,7 @@ from stream_bandit.service.commands.publisher import Publisher
 from stream_bandit.service.commands.reader import TopicReader
 from stream_bandit.settings import Role, Settings
 from stream_bandit.simulation.audience import Audience
+from stream_bandit.simulation.real_traffic import is_made_up
 from stream_bandit.wire import Codec
 
 _TICK_S = 0.02
@@ -20,8 +21,17 @@ _MOST_UNANSWERED = 4_000
 
 class Traffic:
     def __init__(
-        self, settings: Settings, decisions: TopicReader, audience: Audience, rate: float, patience_s: float
+        self,
+        settings: Settings,
+        decisions: TopicReader,
+        audience: Audience,
+        rate: float,
+        patience_s: float,
+        earlier_requests: int = 0,
     ) -> None:
+        """Requests are numbered on from `earlier_requests`, all of which must be known to have been made up."""
+        self.has_seen_real_traffic = False
+        self._earlier_requests = earlier_requests
         self.sent = self.answered = self.abandoned = 0
         self.shown: Counter[str] = Counter()
         self.clicked: Counter[str] = Counter()
@@ -59,7 +69,7 @@ class Traffic:
         now = time.time()
         for visit in self._audience.visit(count):
             self.sent += 1
-            request_id = f"sim-{self._run}-{self.sent}"
+            request_id = f"sim-{self._run}-{self._earlier_requests + self.sent}"
             self._unanswered[request_id] = now
             value = self._codec.encode_record("request", {"request_id": request_id, "time": int(now * 1000), **visit})
             self._publisher.send("requests", value, visit["user_id"])
@@ -69,7 +79,9 @@ class Traffic:
         if not (values := self._decisions.poll(0).values):
             return
         records = self._codec.decode("decision", values).records
-        decided = zip(records["request_id"].to_pylist(), records["ad_id"].to_pylist(), strict=True)
+        request_ids = records["request_id"].to_pylist()
+        self.has_seen_real_traffic |= not all(map(is_made_up, request_ids))
+        decided = zip(request_ids, records["ad_id"].to_pylist(), strict=True)
         mine = [(request_id, ad_id) for request_id, ad_id in decided if self._unanswered.pop(request_id, None)]
         self.answered += len(mine)
         if not (shown := [(request_id, ad_id) for request_id, ad_id in mine if ad_id is not None]):

@@ -1,3 +1,4 @@
+from tests.alarms import alarms, raised_and_cleared
 from tests.client import Schema
 from tests.wire.producers import published
 from tests.wire.registry_server import RegistryServer
@@ -29,6 +30,7 @@ def test_requests_wait_for_an_unreachable_registry_and_recovery_reads_framed_dec
         site.wait(lambda: "registry_unavailable" in worker.log, "word of the outage")
         registry.failure = None
         client.await_answers()
+        site.wait(lambda: raised_and_cleared(worker.log, "registry_unavailable"), "the alarm to clear")
         worker.crash()
         site.worker(registry=url)
         client.click(first.request_id)
@@ -38,3 +40,24 @@ def test_requests_wait_for_an_unreachable_registry_and_recovery_reads_framed_dec
     assert client.decisions[waiting].placement == "sidebar"
     assert client.size_of("decisions") == 2
     assert PASSWORD not in worker.log
+
+
+def test_a_click_whose_schema_is_forbidden_is_set_aside_and_the_others_count(deploy):
+    site = deploy(shards=1)
+    client = site.client
+    with RegistryServer() as registry:
+        forbidden = registry.add("payroll-value", {"type": "record", "name": "Pay", "fields": []})
+        registry.forbidden_ids = {1}
+        definition = published("decision")
+        client.decision_schema = Schema(definition, registry.add(f"{site.prefix}decisions-value", definition))
+        worker = site.worker(registry=registry.url)
+        [first] = client.ask()
+
+        client.send("clicks", forbidden)
+        client.totals["dead_letters"] += 1
+        client.click(first.request_id)
+        client.ask()
+        site.reconcile()
+
+    assert "the registry forbids reading schema 1" in worker.log
+    assert "+registry_unavailable" not in alarms(worker.log)

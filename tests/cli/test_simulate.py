@@ -1,0 +1,53 @@
+"""`simulate` keeps away from real deployments."""
+
+import pytest
+
+
+BRIEFLY = ("simulate", "--rate", 200, "--duration-s", 0.2, "--click-delay-s", 0)
+
+
+@pytest.fixture
+def site(deploy):
+    site = deploy(shards=1)
+    site.worker()
+    return site
+
+
+def refusal(site, *flags):
+    site.client.flush()
+    before = site.client.size_of("requests")
+    line = site.start(*BRIEFLY, *flags).refusal()
+    assert "--allow-real-traffic" in line and site.client.size_of("requests") == before
+    return line
+
+
+def test_it_runs_again_on_its_own_traffic_and_refuses_real_traffic_also_after_retention(site):
+    site.command("request", "--timeout-s", 120)
+    site.command(*BRIEFLY)
+    site.command(*BRIEFLY)
+    site.trim("requests", site.client.size_of("requests") - 1)
+    site.command(*BRIEFLY)
+
+    site.client.request()
+    assert "has had real traffic" in refusal(site, "--database", "")
+    site.command(*BRIEFLY, "--allow-real-traffic")
+    site.trim("requests", site.client.size_of("requests") - 1)
+    assert "no longer holds" in refusal(site, "--database", "")
+
+
+def test_the_database_remembers_the_traffic_of_a_topic_that_was_created_again(site):
+    site.client.ask(3)
+    site.audit()
+    site.delete_topic("requests")
+    site.create_topics({"requests": 1})
+
+    assert "no longer holds 3 earlier requests" in refusal(site)
+
+
+def test_it_stops_when_real_traffic_begins(site):
+    running = site.start("simulate", "--rate", 20)
+    site.wait(lambda: site.client.size_of("requests"), "made-up requests")
+    running.may_exit = True
+    site.client.request()
+
+    assert "has begun to answer real requests" in running.refusal()
