@@ -31,7 +31,7 @@ groups:
       - alert: StreamBanditServingAlarm
         expr: >
           max by (job, namespace, name) (stream_bandit_alarm{
-          name=~"falling_behind|nothing_eligible|requests_stalled|shards_unserved|loop_stuck|kafka_unavailable|partitions_unavailable|decisions_refused|replies_refused|recovery_slow"}) == 1
+          name=~"falling_behind|nothing_eligible|requests_stalled|shards_unserved|loop_stuck|kafka_unavailable|partitions_unavailable|decisions_refused|replies_refused|replies_misaddressed|recovery_slow"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -40,7 +40,7 @@ groups:
       - alert: StreamBanditAlarm
         expr: >
           max by (job, namespace, name) (stream_bandit_alarm{
-          name!~"falling_behind|nothing_eligible|requests_stalled|shards_unserved|loop_stuck|kafka_unavailable|partitions_unavailable|decisions_refused|replies_refused|recovery_slow"}) == 1
+          name!~"falling_behind|nothing_eligible|requests_stalled|shards_unserved|loop_stuck|kafka_unavailable|partitions_unavailable|decisions_refused|replies_refused|replies_misaddressed|recovery_slow"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:

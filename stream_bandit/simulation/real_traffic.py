@@ -44,9 +44,8 @@ def count_made_up_requests(settings: Settings, partitions: int) -> int:
         for batch in reader.to_end({}):
             decoded = codec.decode("request", batch.values)
             if decoded.rejected:
-                raise RealTraffic(
-                    f"This deployment may be real: {topic} holds requests that cannot be read here ({decoded.rejected[0][1]})."
-                )
+                _, cause = decoded.rejected[0]
+                raise RealTraffic(f"This deployment may be real: {topic} holds unreadable requests ({cause}).")
             kept += len(batch)
             for request_id in decoded.records["request_id"].to_pylist():
                 if (made_up := _MADE_UP.fullmatch(request_id)) is None:

@@ -2,7 +2,6 @@
 
 import pytest
 
-
 BRIEFLY = ("simulate", "--rate", 200, "--duration-s", 0.2, "--click-delay-s", 0)
 
 
@@ -25,13 +24,13 @@ def test_it_runs_again_on_its_own_traffic_and_refuses_real_traffic_also_after_re
     site.command("request", "--timeout-s", 120)
     site.command(*BRIEFLY)
     site.command(*BRIEFLY)
-    site.trim("requests", site.client.size_of("requests") - 1)
+    site.trim("requests", removed := site.client.size_of("requests") - 1)
     site.command(*BRIEFLY)
 
     site.client.request()
     assert "has had real traffic" in refusal(site, "--database", "")
     site.command(*BRIEFLY, "--allow-real-traffic")
-    site.trim("requests", site.client.size_of("requests") - 1)
+    site.trim("requests", removed + site.client.size_of("requests") - 1)
     assert "no longer holds" in refusal(site, "--database", "")
 
 

@@ -128,14 +128,35 @@ def test_checkpoints_failing(logs):
 def test_dead_letters_rising(logs):
     site = Site()
     for _ in range(30):
-        site.send_unusable("clicks", b"{}")
-        site.send_unusable("clicks", b"{}")
+        site.send_unusable("requests", b"{}")
+        site.send_unusable("requests", b"{}")
         site.play(1)
     assert alarms(logs) == ["+dead_letters_rising"]
     assert len(events(logs, "dead_letter")) <= 4
 
     site.play(30)
     assert alarms(logs) == ["+dead_letters_rising", "-dead_letters_rising"]
+
+
+@pytest.mark.parametrize("role", ["clicks", "renders"])
+def test_a_tenth_of_a_topic_s_events_are_unreadable(logs, role):
+    site = Site(renders=role == "renders", rates={"a": 0.05})
+    for _ in range(30):
+        site.send_unusable(role, b"{}")
+        site.play(1, per_s=200 if role == "clicks" else 10)
+    assert f"+{role}_unreadable" in alarms(logs)
+    assert ("+dead_letters_rising" in alarms(logs)) == (role == "renders")
+
+    site.play(50, per_s=200 if role == "clicks" else 10)
+    assert raised_and_cleared(logs, f"{role}_unreadable")
+
+
+def test_a_reply_that_has_no_partition_to_go_to(logs):
+    site = Site()
+    site.play(5, reply_partition=0)
+    site.play(40)
+
+    assert alarms(logs) == ["+replies_misaddressed", "-replies_misaddressed"]
 
 
 def test_nothing_eligible(logs):
@@ -177,6 +198,17 @@ def test_every_part_has_an_alarm_that_gives_the_reported_cause(logs, part):
 
     assert raised_and_cleared(logs, KINDS[part].alarm)
     assert events(logs, "alarm_raised")[0]["detail"] == "Some reason."
+
+
+def test_each_refused_write_is_counted():
+    site = Site()
+    monitor = site.processes[0].worker.monitor
+    for part in ("replies", "replies", "dead-letters"):
+        monitor.failing(part, "Too large.")
+    site.run()
+
+    [counter] = [metric for metric in monitor.collect() if "refused_writes" in metric.name]
+    assert {s.labels["topic"]: s.value for s in counter.samples} == {"decisions": 0, "replies": 2, "dead-letters": 1}
 
 
 def test_a_part_that_fails_now_and_then_raises_one_alarm_which_ends_by_itself(logs):

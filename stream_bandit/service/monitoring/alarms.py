@@ -48,6 +48,17 @@ ADVICE = {
         "Almost no request gets an ad: the catalog is empty, or its ads are paused or ruled out.",
         "Check `stream-bandit ads list`, the budgets in `stream-bandit status`, and the requests' candidates.",
     ),
+    **{
+        f"{role}_unreadable": (
+            f"Many {role} cannot be read, so they are not counted, billed or learned from.",
+            f"Run `stream-bandit dead-letters list` for the cause, fix it, and resend the {role} within the window.",
+        )
+        for role in ("clicks", "renders")
+    },
+    "replies_misaddressed": (
+        "Requests name a reply_partition that does not exist, so their ad server gets no answer.",
+        "Start the workers with --replies, and give the replies topic a partition for each ad server.",
+    ),
     "requests_stale": (
         "Many requests are past their deadline when a worker reaches them, and get no ad.",
         "Add workers if the summary shows lag. Else check the ad server's clock, --deadline-s and expires_at.",
@@ -212,6 +223,10 @@ class Alarms:
             "dead_letters_rising": _Share(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
             "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *SHOWN), 0.9, 0.5, 20),
         }
+        # Clicks are so few beside requests that many of them can be lost without raising dead_letters_rising.
+        for role in ("clicks", "renders"):
+            lost = f"dead_letters/{settings.topic(role)}"
+            self._judges[f"{role}_unreadable"] = _Share((lost,), (lost, f"{role}_read"), 0.05, 0.01, 200)
         if settings.renders:
             self._judges["renders_stopped"] = _Renders()
 
@@ -236,7 +251,7 @@ class Alarms:
 
         # What a worker can no longer see is for the new owner of its shards to judge.
         if not now.has_shard_0:
-            verdicts["clicks_unmatched"] = False, {}
+            verdicts |= {name: (False, {}) for name in ("clicks_unmatched", "clicks_unreadable", "renders_unreadable")}
         if not now.shards:
             verdicts = {name: (False, {}) for name in verdicts}
         age_s = now.checkpoint_age_s

@@ -19,8 +19,8 @@ def metrics_of(vitals: Vitals, raised: Collection[str], times_raised: Mapping[st
     yield _by(CounterMetricFamily, "clicks", "Clicks joined.", "outcome", {o: counts[o] for o in CLICK_OUTCOMES})
     yield CounterMetricFamily(f"{_PREFIX}dead_letters", "Messages that could not be used.", counts["dead_letters"])
     yield CounterMetricFamily(f"{_PREFIX}checkpoint_failures", "Failed checkpoints.", counts["database_failures"])
-    refused = {part: counts[f"{part}_failures"] for part in ("decisions", "replies", "dead-letters", "forwards")}
-    yield _by(CounterMetricFamily, "refused_writes", "Writes that Kafka refused.", "kind", refused)
+    refused = {part: counts[f"{part}_failures"] for part in ("decisions", "replies", "dead-letters")}
+    yield _by(CounterMetricFamily, "refused_writes", "Writes that Kafka refused.", "topic", refused)
     yield HistogramMetricFamily(
         f"{_PREFIX}decision_latency_seconds",
         "From a request's Kafka timestamp until its decision is handed to the producer.",

@@ -78,13 +78,14 @@ class Monitor:
 
     def dead_letter(self, headers: dict[str, str]) -> None:
         """Only a topic's first in each period is logged."""
-        self._counts["dead_letters"] += 1
+        self._counts.update(("dead_letters", f"dead_letters/{headers['topic']}"))
         if self._is_first(headers["topic"]):
             log.warning("dead_letter", **headers)
 
     def cannot_reply(self, requests: int, partitions: int) -> None:
+        cause = f"The replies topic has {partitions} partitions." if partitions else "--replies is off."
+        self.failing("reply_partition", cause)
         if self._is_first("no reply"):
-            cause = f"The replies topic has {partitions} partitions." if partitions else "--replies is off."
             log.warning("reply_not_sent", requests=requests, cause=cause)
 
     def checkpointed(self) -> None:
@@ -231,7 +232,7 @@ class Monitor:
         tenure, bandit, join = watch.tenure, watch.tenure.bandit, watch.tenure.bandit.join
         counts = bandit.counts + Counter(renders=join.renders_matched)
         new, watch.counts = counts - watch.counts, counts
-        self._counts.update({name: new[name] for name in ("renders", "caps_full")})
+        self._counts.update({name: new[name] for name in ("renders", "clicks_read", "renders_read", "caps_full")})
         self._counts.update({outcome: new[name] for outcome, name in _OUTCOMES.items()})
         watch.clicks.step(sum(self._counts[name] for name in SHOWN) - self._vitals.total(*SHOWN), new["clicks"])
         delays_s = join.delays.quantiles(np.array(DELAY_QUANTILES), join.clicks_through) / 1000

@@ -28,6 +28,7 @@ KINDS = {
     "rebuild": _Kind("rebuilding_state"),
     "decisions": _Kind("decisions_refused", stops_serving=True, ends_after_s=30),
     "replies": _Kind("replies_refused", ends_after_s=30),
+    "reply_partition": _Kind("replies_misaddressed", ends_after_s=30),
     "dead-letters": _Kind("dead_letters_refused", ends_after_s=30),
     "forwards": _Kind("forwards_refused", ends_after_s=30),
 }

@@ -43,6 +43,7 @@ def settings_to_store(settings: Settings) -> dict[str, Any]:
         "policy": f"{policy.name}:{parameters}" if parameters else policy.name,
         "topics": {role: topic for role, topic in sorted(settings.topics.items()) if topic != settings.prefix + role},
         "registry": bool(settings.registry),  # Its URL may hold a password.
+        "isolation.level": settings.kafka.get("isolation.level", "read_committed"),
         "writer_schemas": sorted(set(map(_digest, settings.writer_schemas))),
         "bare_schemas": {role: _digest(path) for role, path in sorted(settings.bare_schemas.items())},
     }
