@@ -55,9 +55,9 @@ def simulate(
         say(f"The catalog was empty, so it now has {counted(ads, 'sample ad')}.")
 
     total = math.ceil(rate * duration_s) if duration_s else math.inf
-    end, progress_due = time.monotonic() + (duration_s or math.inf), every(_PROGRESS_S)
     with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
         traffic = Traffic(settings, decisions, Audience(click_delay_s, settings.seed), rate, _PATIENCE_S, earlier)
+        end, progress_due = time.monotonic() + (duration_s or math.inf), every(_PROGRESS_S)
 
         def stopped() -> bool:
             if traffic.has_seen_real_traffic and not allow_real_traffic:

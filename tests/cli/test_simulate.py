@@ -2,7 +2,7 @@
 
 import pytest
 
-BRIEFLY = ("simulate", "--rate", 200, "--duration-s", 0.2, "--click-delay-s", 0)
+BRIEFLY = ("simulate", "--rate", 50, "--duration-s", 1, "--click-delay-s", 0)
 
 
 @pytest.fixture
@@ -10,6 +10,12 @@ def site(deploy):
     site = deploy(shards=1)
     site.worker()
     return site
+
+
+def simulate(site, *flags):
+    before = site.client.size_of("requests")
+    site.command(*BRIEFLY, *flags)
+    assert site.client.size_of("requests") > before
 
 
 def refusal(site, *flags):
@@ -22,15 +28,15 @@ def refusal(site, *flags):
 
 def test_it_runs_again_on_its_own_traffic_and_refuses_real_traffic_also_after_retention(site):
     site.command("request", "--timeout-s", 120)
-    site.command(*BRIEFLY)
-    site.command(*BRIEFLY)
-    site.trim("requests", removed := site.client.size_of("requests") - 1)
-    site.command(*BRIEFLY)
+    simulate(site)
+    simulate(site)
+    site.trim("requests", site.client.size_of("requests") - 1)
+    simulate(site)
 
     site.client.request()
     assert "has had real traffic" in refusal(site, "--database", "")
-    site.command(*BRIEFLY, "--allow-real-traffic")
-    site.trim("requests", removed + site.client.size_of("requests") - 1)
+    simulate(site, "--allow-real-traffic")
+    site.trim("requests", site.client.size_of("requests") - 1)
     assert "no longer holds" in refusal(site, "--database", "")
 
 
