@@ -260,7 +260,14 @@ class Worker:
         # Decisions of this worker's that are still on their way must be in the log before it is read.
         if not self._broker.flush(_HANDOVER_S) or (extents := self._surveyor.survey_now()) is None:
             return
+        self._report_lost_checkpoints(loaded)
         self._adopting = self._adopt(loaded, Resumption(self._settings, extents))
+
+    def _report_lost_checkpoints(self, loaded: recovery.Loaded) -> None:
+        """Offsets are committed to Kafka only once their checkpoint is stored, so Kafka's should never be ahead."""
+        for shard, offset in self._broker.committed(loaded.epochs).items():
+            if offset > (loaded.positions[shard].requests or 0):
+                self.monitor.failing("rewind", Rewound(f"the checkpoint of shard {shard} at request offset {offset}"))
 
     def _adopt(self, loaded: recovery.Loaded, resumption: Resumption) -> Generator[None]:
         started = self._clock.elapsed_ms()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stream_bandit.evidence import CLICKS, TRIES
+from stream_bandit.service.broker import BrokerUnavailable
 from stream_bandit.store.database import Database
 from stream_bandit.store.evidence_log import total
 from tests.alarms import alarms, raised_and_cleared, still_raised
@@ -64,46 +65,52 @@ def test_lost_checkpoints_are_rebuilt_from_kafka(logs, traffic_goes_on):
 
 
 @pytest.mark.parametrize("other_is", ["frozen", "dead"])
-def test_a_worker_that_lost_nothing_is_not_granted_what_another_spent(other_is):
+def test_a_worker_that_lost_nothing_is_not_granted_what_another_spent(logs, other_is):
     world = serving()
-    spender = world.processes[1]
-    backup = world.back_up()
-    serve(world, 1, 30)
-    world.run(2)
+    intact, spender = world.processes
+    world.processes = [intact]
+    serve(world, 0, 60)
+    world.run()
+    world.processes = [spender]
+    world.run()
+    backup = world.back_up()  # Half of the limit is spent, and only a part of the rest is leased.
+    serve(world, 1, 100)
+    assert served(world)["limited"] > 90
 
     world.restore(backup)
-    world.processes.remove(spender)
-    serve(world, 0, 150)
+    world.processes = [intact]
+    serve(world, 0, 100)
+    assert "+database_rewound" not in alarms(logs)
     assert served(world)["limited"] <= LIMIT
 
     world.processes.append(spender)
     if other_is == "dead":
         world.kill(spender)
-    serve(world, 0, 300)
+    serve(world, 0, 100)
     check(world)
-    assert served(world)["limited"] == LIMIT
+    assert raised_and_cleared(logs, "database_rewound")
 
 
-def test_a_former_owner_whose_claim_is_restored_is_not_granted_what_its_successor_spent():
-    world = serving(workers=1, shards=1)
-    [former] = world.processes
+def test_a_former_owner_whose_claim_is_restored_does_not_hide_what_its_successor_spent():
+    world = serving()
+    other, former = world.processes
     backup = world.back_up()
     world.kill(former)
     successor = world.start()
-    serve(world, 0, 100)
     world.run()
-    world.kill(successor)
+    serve(world, 1, 100)
+    assert served(world)["limited"] > 60
+
+    def unreachable():
+        raise BrokerUnavailable("Kafka does not answer.")
 
     world.restore(backup)
-    former.broker.deaf_polls = 30
-    former.broker.fetch_size = lambda role, _: 0 if role == "requests" else 100
-    world.processes.append(former)
-    world.run(4)
-    del former.broker.fetch_size
-    serve(world, 0, 50)
+    former.broker.deaf_polls, former.broker.survey, former.broker.fetch_size = 1000, unreachable, lambda *_: 0
+    world.processes = [other, former]
+    serve(world, 0, 100)
 
+    world.processes = [other, successor]
     check(world)
-    assert {len(decisions) for decisions in world.decisions().values()} == {1}
 
 
 def test_an_epoch_that_is_issued_twice_fences_its_first_holder(logs):
@@ -123,6 +130,24 @@ def test_an_epoch_that_is_issued_twice_fences_its_first_holder(logs):
     assert any("Another worker has claimed" in entry.get("cause", "") for entry in logs)
 
 
+def test_a_worker_that_starts_on_a_restored_database_says_so_and_passes_no_limit(logs):
+    world = serving()
+    backup = world.back_up()
+    serve(world, 0, 40)
+    serve(world, 1, 40)
+    world.run()
+    for process in list(world.processes):
+        world.kill(process)
+
+    world.restore(backup)
+    world.start()
+    serve(world, 0, 100)
+
+    check(world)
+    assert served(world)["limited"] == LIMIT
+    assert raised_and_cleared(logs, "database_rewound")
+
+
 def test_a_fresh_worker_rebuilds_a_shard_whose_row_was_lost():
     world = serving(workers=1, shards=1)
     backup = world.back_up()
@@ -136,6 +161,7 @@ def test_a_fresh_worker_rebuilds_a_shard_whose_row_was_lost():
     world.restore(backup)
     world.processes.pop(1)
     serve(world, 0, 100)
+    world.run(90, 1000)  # The other worker stops holding the clicks that are not its own.
     world.cluster.expel(world.cluster.members[1])
     world.start()
 
@@ -144,17 +170,17 @@ def test_a_fresh_worker_rebuilds_a_shard_whose_row_was_lost():
 
 def test_a_worker_drops_lost_evidence_whose_number_was_used_again(logs):
     world = Deployment(window_s=1)
-    idle = world.start()
     world.start()
+    idle = world.start()
     world.run(8)
     backup = world.back_up()
-    serve(world, 1, 20, "a")
+    serve(world, 0, 20, "a")
     world.run(10)
 
     world.restore(backup)
     world.processes.remove(idle)
     logs.clear()
-    serve(world, 1, 200, "b")
+    serve(world, 0, 200, "b")
     assert alarms(logs).count("+database_rewound") == 1
     world.processes.append(idle)
     world.run(10)
