@@ -31,7 +31,7 @@ def traffic(client):
         due = time.monotonic()
         while not stop.is_set() or sent_at:
             while not stop.is_set() and due <= time.monotonic():
-                [request_id] = client.request(partition=client.sent % SHARDS)
+                [request_id] = client.request()
                 sent_at[request_id], due = time.monotonic(), due + 1 / PER_SECOND
             client.poll(0.01)
             times.extend((sent_at.pop(answered), time.monotonic()) for answered in sent_at.keys() - client.unanswered)
@@ -81,8 +81,7 @@ def main():
         for _ in range(2):
             site.worker(kafka=DEFAULT_SESSION)
         site.wait(lambda: len(site.owners()) == 2, "the workers to share the shards")
-        for shard in range(SHARDS):
-            site.client.ask(10, partition=shard)
+        site.client.ask(100)
 
         def coordinator():
             return cluster.coordinator_of("ads.workers")
