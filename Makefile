@@ -35,7 +35,7 @@ lowest: .venv/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --requirement pyproject.toml
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint constraints.txt hypothesis pytest pytest-timeout
-	NUMBA_CACHE_DIR=$(LOWEST)/numba $(LOWEST)/bin/python -m pytest tests/wire $(ARGS)
+	NUMBA_CACHE_DIR=$(LOWEST)/numba $(LOWEST)/bin/python -m pytest --confcutdir=tests/wire tests/wire $(ARGS)
 
 # Pins what is installed now.
 constraints: .venv/has-dev .venv/has-peers
