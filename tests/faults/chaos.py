@@ -168,12 +168,14 @@ class Chaos:
         self._report(f"      the backlog was answered {late_s:.1f} s after Kafka had new leaders")
         self._sleep(0, 3)
         self._cluster.heal()
+        self._cluster.restore_leaders()
 
     def rolling_restart(self):
         self._await_start_up()
         for broker in self._cluster.nodes:
             broker.stop()
             self._cluster.heal()
+        self._cluster.restore_leaders()
 
     def crash_database(self):
         self._await_start_up()
