@@ -20,6 +20,14 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 TOTALS = ("requests", "clicks", "duplicate_clicks", "late_clicks", "orphan_clicks", "mismatched_clicks", "dead_letters")
 PATIENCE_S = 120
+# The client must not be what delays a failover.
+_QUICK_RECONNECTION = {
+    "reconnect.backoff.max.ms": 500,
+    "topic.metadata.refresh.interval.ms": 1000,
+    "metadata.max.age.ms": 900_000,
+    "socket.timeout.ms": 5000,
+    "socket.connection.setup.timeout.ms": 5000,
+}
 
 
 def now_ms():
@@ -80,8 +88,7 @@ class Users(NamedTuple):
 class Client:
     def __init__(self, brokers, prefix, window_s):
         self.prefix, self._window_ms, self.luck = prefix, window_s * 1000, random.Random(0)
-        self.config = {"bootstrap.servers": brokers, "log_level": 0, "reconnect.backoff.max.ms": 500}
-        self.config["topic.metadata.refresh.interval.ms"] = 1000  # The client must not be what delays a failover.
+        self.config = {"bootstrap.servers": brokers, "log_level": 0, **_QUICK_RECONNECTION}
         self._producer = self._new_producer()
         self._consumer = self._new_consumer()
         self.admin = AdminClient(self.config)
