@@ -81,9 +81,18 @@ def ids_to_key_by(records: pa.RecordBatch) -> pa.BinaryArray:
     """Each request's user_id, or its request_id if it has no user_id or an empty one."""
     ids, users = records["request_id"], records["user_id"]
     if users.null_count < len(users):
-        has_user = pc.binary_length(users).cast(pa.bool_())
-        ids = users if has_user.true_count == len(users) else pc.if_else(has_user.fill_null(False), users, ids)
+        offsets = _offsets(users)
+        has_text = offsets[1:] > offsets[:-1]
+        # Arrow's functions cost tens of microseconds a call, which a batch of one request would notice.
+        if not users.null_count and has_text.all():
+            return users.view(pa.binary())
+        ids = pc.if_else(pc.and_(pa.array(has_text), users.is_valid()), users, ids)
     return ids.view(pa.binary())
+
+
+def _offsets(texts: pa.Array) -> Array:
+    """Where each value starts in the array's data buffer, and where the last one ends."""
+    return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
 
 
 def keys_for(partitioner: str, ids: pa.BinaryArray) -> pa.BinaryArray:
@@ -107,9 +116,7 @@ def _avro_length(length: int) -> bytes:
 def partitions_for(partitioner: str, ids: pa.BinaryArray, count: int) -> Array:
     """The partition, of `count`, in which a producer with this partitioner puts each id."""
     keys = keys_for(partitioner, ids)
-    _, offset_buffer, data_buffer = keys.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32, len(keys) + 1, 4 * keys.offset)
-    data = np.frombuffer(data_buffer, np.uint8)
+    offsets, data = _offsets(keys), np.frombuffer(keys.buffers()[2], np.uint8)
     # Numba would compile once more for buffers that happen to be writable.
     offsets.setflags(write=False)
     data.setflags(write=False)
@@ -140,7 +147,7 @@ class PartitionerAgreement:
         """The partitioner and each id's right partition. `partitions` and `keys` are those that the producers gave."""
         if self._job is not None and self._job.done():
             self._collect(0)
-        while True:
+        while len(self._candidates) != 1:
             placed = {name: partitions_for(name, ids, count) for name in self._candidates}
             first = next(iter(placed), None)
             if first and all(np.array_equal(placed[first], placed[name]) for name in self._candidates[1:]):
@@ -149,6 +156,7 @@ class PartitionerAgreement:
             if not self._narrow(proposal):
                 # Requests cannot wait for the database, and the other workers are likely to make the same choice.
                 return proposal[0], partitions_for(proposal[0], ids, count)
+        return self._candidates[0], partitions_for(self._candidates[0], ids, count)
 
     def _best_for(self, ids: pa.BinaryArray, partitions: Array, keys: Sequence[bytes | None], count: int) -> list[str]:
         """The candidate that explains the most well-keyed requests, and those that place this batch as it does."""
