@@ -43,6 +43,9 @@ class KafkaBroker(KafkaWriter):
         self._group: Consumer | None = None
         self._member: Member | None = None
         self._names_itself = "group.instance.id" not in self._consumer_config
+        # A session can run out while Kafka replaces a dead coordinator. A member that keeps one instance id then takes
+        # its own place again at once. Otherwise the group would wait a whole session for the member's former self.
+        self._instance_id = f"stream-bandit-{uuid4().hex}"
 
     def reader(self, role: Role) -> KafkaReader:
         return KafkaReader(self._consumer_config, self._settings.topic(role))
@@ -115,9 +118,7 @@ class KafkaBroker(KafkaWriter):
                 member.lost()
 
         self._leave()
-        # A session can run out while Kafka replaces a dead coordinator. A member with an instance id then takes its
-        # own place again at once. Without one, the group would wait a whole session for the member's former self.
-        self._group = Consumer({"group.instance.id": f"stream-bandit-{uuid4().hex}"} | self._consumer_config)
+        self._group = Consumer({"group.instance.id": self._instance_id} | self._consumer_config)
         self._member = member
         self._group.subscribe([self._settings.topic("requests")], on_assign, on_revoke, on_lost)
 
