@@ -31,6 +31,13 @@ def _add_to_column(sums: Array, rows: Array, column: int, amounts: Array) -> Non
         sums[rows[at], column] += amounts[at]
 
 
+@kernel
+def _add_to_rows(sums: Array, rows: Array, amounts: Array) -> None:
+    for at, row in enumerate(rows):
+        for column in range(amounts.shape[1]):
+            sums[row, column] += amounts[at, column]
+
+
 class Tally:
     """A row of sums for each key. Column 0 must grow with use: pruning keeps the rows where it is highest."""
 
@@ -64,6 +71,11 @@ class Tally:
     def add(self, keys: Array, column: int, amounts: Array) -> None:
         rows = self.rows(keys)
         _add_to_column(self._sums, rows, column, amounts)
+
+    def add_rows(self, keys: Array, amounts: Array) -> None:
+        """Add `amounts`, which is [keys, width]. Keys may repeat."""
+        rows = self.rows(keys)
+        _add_to_rows(self._sums, rows, amounts)
 
     def merge(self, keys: Array, sums: Array, shared: bool) -> None:
         """Add whole rows, one for each distinct key."""
@@ -112,6 +124,10 @@ class Ledger:
         if name not in self._tallies:
             self._tallies[name] = Tally(width)
         return self._tallies[name]
+
+    def lifetime_totals(self) -> tuple[int, Array]:
+        """Return how many ads were ever tried, and their TRIES, CLICKS and EXPOSURE."""
+        return len(self.ads.index), self.ads.sums.sum(axis=0)
 
     def drop(self, name: str) -> None:
         del self._tallies[name]
