@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from stream_bandit.columns.kernel import Array, kernel
 
-MISSING = np.uint64(0)
+MISSING = np.uint64(0)  # the key of a null; no text hashes to it
 
 
 @kernel
 def mix(word: Any) -> Any:
-    """SplitMix64's finaliser: a one-to-one scramble of a uint64, or of an array of them."""
+    """Scramble a uint64, or an array of them, one to one. This is SplitMix64's finaliser."""
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> np.uint64(31))
@@ -22,12 +22,12 @@ def mix(word: Any) -> Any:
 
 @kernel
 def unit_interval(word: Any) -> Any:
-    """A key as a number in (0, 1), for draws that must repeat on every visit and every worker."""
+    """Map a key to a number in (0, 1), for random draws that must be the same every time and on every worker."""
     return ((word >> np.uint64(12)) + 0.5) / 2.0**52
 
 
 @kernel
-def _word(data: Array, start: int, size: int) -> np.uint64:
+def _read_word(data: Array, start: int, size: int) -> np.uint64:
     word = np.uint64(0)
     for at in range(size):
         word = (word << np.uint64(8)) | np.uint64(data[np.uint64(start) + np.uint64(at)])
@@ -36,6 +36,7 @@ def _word(data: Array, start: int, size: int) -> np.uint64:
 
 @kernel
 def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
+    """Return the key and the length of each slice of the bytes, leaving out its first `skip` bytes."""
     keys = np.empty(len(offsets) - 1, np.uint64)
     sizes = np.empty(len(keys), np.int32)
     for row in range(len(keys)):
@@ -43,7 +44,7 @@ def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
         state = mix(np.uint64(end - start) + np.uint64(0x9E3779B97F4A7C15))
         for chunk in range(start, end, 8):
             # With a constant size, the compiler reads a whole chunk in one instruction.
-            word = _word(data, chunk, 8) if chunk + 8 <= end else _word(data, chunk, end - chunk)
+            word = _read_word(data, chunk, 8) if chunk + 8 <= end else _read_word(data, chunk, end - chunk)
             state = mix(state ^ word)
         keys[row] = max(state, np.uint64(1))
         sizes[row] = end - start
@@ -51,7 +52,7 @@ def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
 
 
 def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
-    """Each string's key (MISSING for a null) and its length in bytes."""
+    """Return each string's uint64 key (MISSING for a null) and its length in bytes."""
     if not len(text):
         return np.empty(0, np.uint64), np.empty(0, np.int32)
     _, offset_buffer, data_buffer = text.buffers()
@@ -67,7 +68,10 @@ def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
 
 
 def keys_and_sizes_of_list(texts: list[Any]) -> tuple[Array, Array] | None:
-    """The same, at half the cost of going through Arrow. None unless all are valid strings without a NUL."""
+    """Do what `keys_and_sizes` does for a list, at half the cost of going through Arrow.
+
+    Returns None if any item is not a valid string, or holds a NUL. The caller must then go through Arrow.
+    """
     try:
         data = np.frombuffer(("\0" + "\0".join(texts) + "\0").encode(), np.uint8)
     except (TypeError, UnicodeError):
@@ -78,9 +82,11 @@ def keys_and_sizes_of_list(texts: list[Any]) -> tuple[Array, Array] | None:
 
 
 def keys_of(text: pa.StringArray | Sequence[str | None]) -> Array:
+    """Return each string's uint64 key, and MISSING for a null."""
     return keys_and_sizes(text if isinstance(text, pa.Array) else pa.array(text, pa.string()))[0]
 
 
 @lru_cache(maxsize=4096)
 def key_of(text: str) -> np.uint64:
+    """Return the key of one string."""
     return np.uint64(keys_of([text])[0])

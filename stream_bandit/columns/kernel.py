@@ -19,7 +19,7 @@ def kernel(function: _Function) -> _Function:
 
 
 def resized(array: Array, rows: int) -> Array:
-    """A copy with room for `rows` rows, the new ones zero."""
+    """Return a copy of the array that is extended with zeros to `rows` rows."""
     grown = np.zeros((rows, *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
     return grown

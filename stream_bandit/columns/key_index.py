@@ -8,7 +8,7 @@ from stream_bandit.columns.kernel import Array, kernel, resized
 
 @kernel
 def bucket_of(buckets: Array, keys: Array, key: np.uint64) -> int:
-    """The bucket that holds the key's number, or the empty one (-1) where it would go."""
+    """Return the bucket that holds the key's number, or else the empty bucket (holding -1) where it would go."""
     mask = len(buckets) - 1
     bucket = int(np.int64(mix(key) >> np.uint64(1))) & mask
     while buckets[bucket] >= 0 and keys[buckets[bucket]] != key:
@@ -18,6 +18,7 @@ def bucket_of(buckets: Array, keys: Array, key: np.uint64) -> int:
 
 @kernel
 def _look_up(buckets: Array, keys: Array, size: int, wanted: Array, add: bool) -> tuple[Array, int]:
+    """Return each wanted key's number, and the table's new size. An unknown key is added if `add`, or else gets -1."""
     numbers = np.empty(len(wanted), np.int64)
     for row in range(len(wanted)):
         bucket = bucket_of(buckets, keys, wanted[row])
@@ -30,6 +31,8 @@ def _look_up(buckets: Array, keys: Array, size: int, wanted: Array, add: bool) -
 
 
 class KeyIndex:
+    """Gives distinct uint64 keys the numbers 0, 1, 2 and so on, by open addressing. Keys cannot be removed."""
+
     def __init__(self, keys: Array | None = None) -> None:
         self._size = 0
         self._keys = np.empty(0, np.uint64)
@@ -42,19 +45,20 @@ class KeyIndex:
 
     @property
     def keys(self) -> Array:
+        """The keys, in the order of their numbers."""
         return self._keys[: self._size]
 
     @property
     def table(self) -> tuple[Array, Array]:
-        """What a kernel needs for `bucket_of`."""
+        """The buckets and the keys, which a kernel passes to `bucket_of`."""
         return self._buckets, self._keys
 
     def find(self, keys: Array) -> Array:
-        """Each key's number, or -1."""
+        """Return each key's number, or -1 for an unknown key."""
         return _look_up(self._buckets, self._keys, self._size, keys, False)[0]
 
     def add(self, keys: Array) -> Array:
-        """Each key's number, a new one if it had none."""
+        """Return each key's number, giving the next free number to each unknown key."""
         if self._size + len(keys) > len(self._keys):
             capacity = 1 << (self._size + len(keys)).bit_length()
             self._keys = resized(self.keys, capacity)
@@ -66,7 +70,7 @@ class KeyIndex:
 
 @kernel
 def group_equal(keys: Array) -> tuple[Array, Array]:
-    """Each row's group, equal keys sharing one, and each group's first row."""
+    """Group the rows that have equal keys. Return each row's group [rows], and each group's first row [groups]."""
     capacity = 2
     while capacity < 2 * len(keys):
         capacity *= 2
@@ -78,6 +82,6 @@ def group_equal(keys: Array) -> tuple[Array, Array]:
 
 
 def last_rows(values: Array) -> dict[int, int]:
-    """The last row at which each integer stands."""
+    """Map each distinct integer to the last row that holds it."""
     rows = len(values) - 1 - group_equal(values[::-1].astype(np.uint64))[1]
     return dict(zip(values[rows].tolist(), rows.tolist(), strict=True))

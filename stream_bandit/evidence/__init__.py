@@ -1,8 +1,17 @@
 """What has been observed, as sums that workers can add together, and the views that policies get of it."""
 
-from stream_bandit.evidence.feedback import Feedback
-from stream_bandit.evidence.groups import Groups
 from stream_bandit.evidence.ledger import CLICKS, EXPOSURE, TRIES, Ledger, Tally, cell_keys
-from stream_bandit.evidence.view import Evidence
+from stream_bandit.evidence.views import Evidence, Feedback, Groups, Impressions
 
-__all__ = ["CLICKS", "EXPOSURE", "TRIES", "Evidence", "Feedback", "Groups", "Ledger", "Tally", "cell_keys"]
+__all__ = [
+    "CLICKS",
+    "EXPOSURE",
+    "TRIES",
+    "Evidence",
+    "Feedback",
+    "Groups",
+    "Impressions",
+    "Ledger",
+    "Tally",
+    "cell_keys",
+]

@@ -15,4 +15,5 @@ class Random(Policy):
         return {"priority": np.zeros(evidence.ads)}
 
     def probabilities(self, model: Model, evidence: Evidence, groups: Groups) -> Array:
+        # The engine spreads whatever a policy leaves evenly over all eligible ads.
         return np.zeros(groups.ads.shape)

@@ -1,4 +1,4 @@
-"""From "name:key=value,..." to a policy."""
+"""The policies by name, and the parser of their parameters."""
 
 from pydantic import ValidationError
 
@@ -46,6 +46,7 @@ DEFAULT_POLICY = "auto"
 
 
 def parse_policy(text: str) -> Policy:
+    """Return the policy that "name" or "name:key=value,..." describes, or raise InvalidInput."""
     name, _, rest = text.partition(":")
     policy = POLICIES.get(name.strip().lower())
     if policy is None:

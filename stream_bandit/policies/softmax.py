@@ -13,7 +13,7 @@ from stream_bandit.policies.ranking import softmax
 class Softmax(Greedy):
     name = "softmax"
 
-    # A share of the best estimate, so that one value suits any click rate.
+    # The temperature is a share of the best estimate, so that one value suits any click rate.
     temperature: float = Field(0.1, ge=1e-6)
 
     def probabilities(self, model: Model, evidence: Evidence, groups: Groups) -> Array:

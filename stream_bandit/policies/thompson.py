@@ -10,8 +10,8 @@ from pydantic import Field, PositiveFloat
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.evidence import Evidence, Groups
 from stream_bandit.policies.base import Model, Policy
+from stream_bandit.policies.lookup import table_columns, top_positions
 from stream_bandit.policies.ranking import share_of_wins
-from stream_bandit.policies.rates import columns_of, highest
 
 
 class Thompson(Policy):
@@ -23,17 +23,19 @@ class Thompson(Policy):
     draws: int = Field(64, ge=1, le=4096)
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
-        # Exposure, not tries: an ad shown a second ago has had no time to be clicked.
+        # Misses are counted from exposure, not tries, because an ad shown a second ago has had no time to be clicked.
         _, clicks, exposure = evidence.counts()
         hits, misses = self.alpha + clicks, self.beta + exposure - clicks
-        # In a large catalog every ad gets one draw, and only the winners of that get the full number.
-        first = rng.beta(hits, misses)
-        priority = evidence.worth(first)
-        finalists = highest(priority, self.shortlist)
+        # In a large catalog every ad gets one draw, and only the best of those get the full number of draws.
+        single_draw = rng.beta(hits, misses)
+        priority = evidence.worth(single_draw)
+        finalists = top_positions(priority, self.shortlist)
         draws = np.ones((len(finalists) + 1, self.draws), np.float32)
         draws[:-1] = rng.beta(hits[finalists, None], misses[finalists, None], draws[:-1].shape)
-        first[finalists] = 1
-        return {"draws": draws, "rows": columns_of(finalists, evidence.ads), "scales": first, "priority": priority}
+        # The other ads share the last row, which is all ones, and each scales it by its single draw.
+        rows, scales = table_columns(finalists, evidence.ads), single_draw
+        scales[finalists] = 1
+        return {"draws": draws, "rows": rows, "scales": scales, "priority": priority}
 
     def probabilities(self, model: Model, evidence: Evidence, groups: Groups) -> Array:
         return share_of_wins(model["draws"], model["rows"], model["scales"], groups)

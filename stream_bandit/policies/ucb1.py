@@ -8,7 +8,7 @@ from pydantic import Field
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.evidence import Evidence
-from stream_bandit.policies.bounds import ALMOST_UNTRIED, UpperBound
+from stream_bandit.policies.ranking import ALMOST_UNTRIED, UpperBound
 
 
 class Ucb1(UpperBound):
