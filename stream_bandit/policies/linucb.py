@@ -6,13 +6,15 @@ After Li, Chu, Langford and Schapire (2010).
 """
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
-from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.evidence import CLICKS, TRIES, Evidence, Groups, Impressions, Ledger, cell_keys
+from stream_bandit.evidence.ledger import AD_HALF
 from stream_bandit.policies.base import Contribution, Model, Policy
 from stream_bandit.policies.lookup import commonest_features, find_positions, sum_terms, table_columns, top_positions
 from stream_bandit.policies.ranking import share_by_bounds
@@ -40,13 +42,8 @@ class LinUcb(Policy):
         """
         if column != TRIES or not len(known := memory.get("features", np.empty(0))):
             return
-        features = impressions.features.padded()
-        features = np.sort(features * (find_positions(known, features) >= 0), axis=1)
-        features = features[:, features.any(axis=0)]
-        low, high = (features[:, side] for side in np.triu_indices(features.shape[1]))
-        present = low > 0
-        keys = cell_keys(impressions.ad_key[:, None], _pair_hash(low, high))[present]
-        rows = np.arange(len(features)).repeat(present.sum(axis=1))
+        offsets, features = impressions.features
+        keys, rows = _pair_keys(impressions.ad_key, offsets, features, find_positions(known, features) >= 0)
         yield Contribution(_PAIRS_TALLY, keys, np.ones((len(keys), 1)), rows)
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
@@ -95,10 +92,29 @@ class LinUcb(Policy):
         return share_by_bounds(np.maximum(rate, 0), bonus, 1 / (leverage * int(model["horizon"])), groups)
 
 
-def _pair_hash(low: Array, high: Array) -> Array:
-    """Hash two features into 32 bits, which take the place of one feature in a cell key."""
-    scrambled: Array = ((low.astype(np.uint64) << np.uint64(32)) | high) * np.uint64(0x9E3779B97F4A7C15)
-    return scrambled >> np.uint64(32)
+@kernel
+def _pair_hash(low: Any, high: Any) -> Any:
+    """Hash two uint64 features, or arrays of them, into 32 bits that take the place of a feature in a cell key."""
+    return (((low << np.uint64(32)) | high) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+
+
+@kernel
+def _pair_keys(ad_keys: Array, offsets: Array, features: Array, is_known: Array) -> tuple[Array, Array]:
+    """Return a key for each pair of known features within an impression, and the row of that impression."""
+    pairs = 0
+    for row in range(len(ad_keys)):
+        count = is_known[offsets[row] : offsets[row + 1]].sum()
+        pairs += count * (count + 1) // 2
+    keys, rows, filled = np.empty(pairs, np.uint64), np.empty(pairs, np.int64), 0
+    for row in range(len(ad_keys)):
+        for first in range(offsets[row], offsets[row + 1]):
+            for second in range(first, offsets[row + 1]):
+                if is_known[first] and is_known[second]:
+                    one, other = np.uint64(features[first]), np.uint64(features[second])
+                    keys[filled] = (ad_keys[row] & AD_HALF) | _pair_hash(min(one, other), max(one, other))
+                    rows[filled] = row
+                    filled += 1
+    return keys, rows
 
 
 def _gram_matrices(ledger: Ledger, ad_keys: Array, features: Array, tries: Array, cell_tries: Array) -> Array:
@@ -107,7 +123,7 @@ def _gram_matrices(ledger: Ledger, ad_keys: Array, features: Array, tries: Array
     `features` is sorted, `tries` is [ads], and `cell_tries` is [ads, features].
     """
     low, high = np.triu_indices(len(features))
-    keys = cell_keys(ad_keys[:, None], _pair_hash(features[low], features[high]))
+    keys = cell_keys(ad_keys[:, None], _pair_hash(features[low].astype(np.uint64), features[high].astype(np.uint64)))
     # Taking back can leave a pair's count below 0, or above the tries of one of its features.
     most = np.minimum(cell_tries[:, low], cell_tries[:, high])
     counted = np.zeros((len(ad_keys), len(features), len(features)))

@@ -159,9 +159,9 @@ def test_taking_back_what_another_policy_learned_leaves_sound_decisions(policy):
 
 def test_linucb_keeps_a_positive_variance_when_pair_counts_contradict_each_other():
     learner, names = Learner("linucb"), (GEO, DEVICE, SITE)
-    # The first batch precedes any fit, so its pairs are never counted, and yet they are taken back.
-    mistaken = traffic(1, 40_000, FLAT, names, correlated=True)
-    learner.learn_and_fit(mistaken, traffic(2, 200_000, FLAT, names))
+    # The site is not yet in the regression when these are learned, so pairs are taken back that were never counted.
+    mistaken = traffic(2, 20_000, FLAT, names)
+    learner.learn_and_fit(traffic(1, rates=FLAT), mistaken, traffic(3, 30_000, FLAT, names))
 
     learner.learn(mistaken, sign=-1)
 
