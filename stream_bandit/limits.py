@@ -16,3 +16,4 @@ MAX_TARGETING_VALUES = 10_000  # For one context key. Also bounds `placements`.
 MAX_FREQUENCY_WINDOW_S = 90 * 86_400
 MAX_TALLY_CELLS = 1_000_000  # Past this, the least-seen half of an evidence table is forgotten.
 MAX_WINDOW_S = 30 * 86_400
+REMOVED_AD_DAYS = 30  # An ad that has been out of the catalog for this long is freed from memory.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
-from stream_bandit.engine.bandit import Options
+from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
 from stream_bandit.policies import parse_policy
 

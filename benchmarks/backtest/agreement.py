@@ -15,7 +15,7 @@ from stream_bandit.backtest import Layout, evaluate, open_file
 from stream_bandit.backtest.measures import CLICK_RATE
 from stream_bandit.backtest.reward_model import RewardModel
 from stream_bandit.backtest.steps import steps_of
-from stream_bandit.engine.bandit import Options
+from stream_bandit.engine import Options
 
 LAYOUT = Layout({"ad_id": "item_id", "propensity": "propensity_score", "time": "timestamp"})
 

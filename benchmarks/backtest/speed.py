@@ -17,7 +17,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from stream_bandit.backtest import Layout, evaluate, open_file
-from stream_bandit.engine.bandit import Options
+from stream_bandit.engine import Options
 
 ADS = 34  # as in the Open Bandit Dataset
 FEATURES = ["f0", "f1", "f2", "f3"]

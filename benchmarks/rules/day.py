@@ -16,6 +16,7 @@ from benchmarks.rules import pace
 from benchmarks.rules.market import DAY, HOUR, MIDNIGHT, WINDOW_S, Market
 from benchmarks.rules.referee import Referee
 from benchmarks.rules.servers import OneEngine, Workers
+from stream_bandit.engine.select import selector
 from stream_bandit.policies import DEFAULT_POLICY, POLICIES, Policy
 
 
@@ -94,7 +95,7 @@ def measure_revenue(options):
     ours = revenue(DEFAULT_POLICY)
     with patch.dict(POLICIES, rotation=Rotation):
         rotation = revenue("rotation")
-    with patch("stream_bandit.engine.chooser.worth_of", lambda cpc, cpm: (np.ones(len(cpc)), np.zeros(len(cpm)))):
+    with patch.object(selector, "_relative_values", lambda cpc, cpm: (np.ones(len(cpc)), np.zeros(len(cpm)))):
         by_rate = revenue(DEFAULT_POLICY)
     print(f"Revenue {ours:,.0f}: {ours / rotation - 1:+.1%} on rotation, {ours / by_rate - 1:+.1%} on click rate.")
 

@@ -57,9 +57,8 @@ def measure(ads, rules):
         decisions[:] = [None] * len(decisions)
     assert len(sizes) == _SECONDS * _RATE
 
-    bandit = deployment.processes[0].worker.tenure.bandit
-    bandit.catalog.upsert([bandit.catalog.ads["ad-1"].model_copy(update={"active": False})])
-    change_s = _cpu_s(bandit.current_chooser)
+    deployment.put_ad(**{**catalog[1], "active": False})
+    change_s = _cpu_s(deployment.processes[0].step)
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return (
         f"{start_s:.1f} | {len(sizes) / serving_s:,.0f} | {1000 * change_s:.1f} | {np.mean(sizes):.0f} | {peak_mb:.0f}"

@@ -10,9 +10,7 @@ from stream_bandit.backtest.measures import CLICK_RATE, Measure, Worth
 from stream_bandit.backtest.shortfall import Shortfall
 from stream_bandit.backtest.steps import NEVER, Step
 from stream_bandit.columns.kernel import Array, kernel
-from stream_bandit.engine.bandit import Options
-from stream_bandit.engine.eligibility import Eligibility, is_eligible
-from stream_bandit.engine.odds import Odds, chances_of, draw
+from stream_bandit.engine import Options, Probabilities
 from stream_bandit.policies import parse_policy
 from stream_bandit.policies.fixed import Fixed
 from stream_bandit.policies.random import Random
@@ -27,31 +25,23 @@ class Play(NamedTuple):
     weight: Array  # its chance of the logged ad, over the logged propensity
     clicks: Array
     robust: dict[Measure, Array]  # the doubly robust term
-    ad: Array  # the slot of an ad drawn from its odds, or -1
+    ad: Array  # the slot of an ad drawn from its block, or -1
 
 
 @kernel
-def _modelled(odds: Odds, lifts: Array, logged: Array) -> tuple[Array, Array]:
+def _modelled(block: Probabilities, lifts: Array, logged: Array) -> tuple[Array, Array]:
     """The modelled lift of the policy's choice, and of the logged ad. An ad off the shortlist has none."""
-    of_group = np.zeros(len(odds.even))
+    of_group = np.zeros(len(block.even))
     for group in range(len(of_group)):
-        for entry in range(odds.contenders[group]):
-            chance = odds.chance[group, entry] + odds.even[group] / odds.eligible[group]
-            of_group[group] += chance * lifts[odds.ads[group, entry]]
+        for entry in range(block.listed[group]):
+            chance = block.chance[group, entry] + block.even[group] / block.eligible[group]
+            of_group[group] += chance * lifts[block.ads[group, entry]]
     of_logged = np.zeros(len(logged))
-    for at, group in enumerate(odds.group):
-        whole = odds.contenders[group] == odds.eligible[group]
-        if logged[at] >= 0 and (whole or logged[at] in odds.ads[group, : odds.contenders[group]]):
+    for at, group in enumerate(block.group):
+        whole = block.listed[group] == block.eligible[group]
+        if logged[at] >= 0 and (whole or logged[at] in block.ads[group, : block.listed[group]]):
             of_logged[at] = lifts[logged[at]]
-    return of_group[odds.group], of_logged
-
-
-@kernel
-def _count_ineligible(eligibility: Eligibility, ads: Array) -> int:
-    count = 0
-    for row, ad in enumerate(ads):
-        count += not is_eligible(eligibility, row, ad)
-    return count
+    return of_group[block.group], of_logged
 
 
 class Candidate:
@@ -62,52 +52,51 @@ class Candidate:
         self.only_ad = policy.ad if isinstance(policy, Fixed) else None
         # "Always this ad" means always, unless a floor was asked for.
         self._floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
-        self._learner = Learner(log, options.model_copy(update={"policy": name, "floor": self._floor}))
-        self._learner.bandit.rng, self.rng = np.random.default_rng([options.seed or 0, _STREAM]).spawn(2)
-        self._shortfall = Shortfall(self._learner.bandit, len(log.catalog.ad_ids), self.rng)
+        engine_seed, own_seed = np.random.SeedSequence([options.seed or 0, _STREAM]).generate_state(2).tolist()
+        changes = {"policy": name, "floor": self._floor, "seed": engine_seed}
+        self._learner, self.rng = Learner(log, options.model_copy(update=changes)), np.random.default_rng(own_seed)
+        self._ads = log.catalog.ad_index
+        self._shortfall = Shortfall(self._learner.core, self._ads.keys, self.rng)
         self.ineligible = 0  # rows whose logged ad the rebuilt rules do not allow
 
     def play(self, step: Step, worths: dict[Measure, Worth], overall: float, rates: Array) -> Play:
         """`overall` and `rates`, by slot, are a model of the click rate that has not seen this step."""
         learner, rows = self._learner, len(step)
-        chooser, eligibility = learner.reach(step)
-        bandit = learner.bandit
-        features = bandit.encoder.encode(step.requests)
-        logged = np.where(step.ad < 0, -1, chooser.positions(bandit.catalog.index.keys[step.ad]))
-        ads = [measure.of_ads(bandit.catalog, chooser.slots) for measure in worths]
-        usual = [float(worth.at(np.array(overall)).sum()) / max(1, len(chooser.slots)) for worth in ads]
-        lifts = [worth.at(rates[chooser.slots]) - level for worth, level in zip(ads, usual, strict=True)]
-        slots = np.append(chooser.slots, -1)
-        chance, own_chance, choices = np.zeros((3, rows))
+        choices = learner.reach(step)
+        logged = np.where(step.ad < 0, -1, choices.ads.find(self._ads.keys[step.ad]))
+        places = self._ads.find(choices.ads.keys)
+        ads = [measure.of_ads(choices.ads.click_micros, choices.ads.impression_micros) for measure in worths]
+        usual = [float(worth.at(np.array(overall)).sum()) / max(1, len(places)) for worth in ads]
+        lifts = [worth.at(rates[places]) - level for worth, level in zip(ads, usual, strict=True)]
+        places = np.append(places, -1)
+        chance, own_chance, eligible = np.zeros((3, rows))
         expected, predicted = np.zeros((2, len(worths), rows))
         own = np.full(rows, -1)
-        for odds in chooser.odds(eligibility, features):
-            at = odds.requests
-            chance[at] = chances_of(odds, eligibility, logged[at])
-            position, own_chance[at], _ = draw(
-                odds, eligibility, self._floor, self.rng.bit_generator.random_raw(len(at))
-            )
-            own[at], choices[at] = slots[position], odds.eligible[odds.group]
+        for block in choices.blocks:
+            at = block.requests
+            chance[at] = choices.chances_of(block, logged[at])
+            drawn, own_chance[at], _ = choices.draw(block, self.rng)
+            own[at], eligible[at] = places[drawn], block.eligible[block.group]
             for measure, lift in enumerate(lifts):
-                expected[measure, at], predicted[measure, at] = _modelled(odds, lift, logged[at])
+                expected[measure, at], predicted[measure, at] = _modelled(block, lift, logged[at])
 
         if step.outcomes is not None:
             clicked = step.outcomes[np.arange(rows), own] & (own >= 0)
             click_time = np.where(clicked, step.requests.time, NEVER)
-            learner.show(step, features, np.flatnonzero(own >= 0), own, own_chance, click_time)
+            learner.show(step, choices, np.flatnonzero(own >= 0), own, own_chance, click_time)
             return Play(np.ones(rows), clicked * 1.0, {CLICK_RATE: clicked * 1.0}, own)
 
-        self.ineligible += _count_ineligible(eligibility, logged)
-        propensity = np.where(np.isnan(step.propensity), 1 / np.maximum(choices, 1), step.propensity)
+        self.ineligible += rows - int(np.count_nonzero(choices.are_eligible(np.arange(rows), logged)))
+        propensity = np.where(np.isnan(step.propensity), 1 / np.maximum(eligible, 1), step.propensity)
         weight, clicks = chance / propensity, step.clicked * 1.0
         # It learns from a row with probability min(1, weight). So it sees no more of an ad than it would have
         # shown by itself, and pays for its own exploration; and the logging policy itself would see every row.
         if self._learns:
             seen = np.flatnonzero(self.rng.random(rows) < weight)
-            learner.show(step, features, seen, step.ad, np.minimum(chance, propensity), step.click_time)
+            learner.show(step, choices, seen, step.ad, np.minimum(chance, propensity), step.click_time)
             self._shortfall.make_up(step, own, step.ad[seen])
         robust = {
-            measure: usual[at] * (choices > 0) + expected[at] + weight * (worth.at(clicks) - usual[at] - predicted[at])
+            measure: usual[at] * (eligible > 0) + expected[at] + weight * (worth.at(clicks) - usual[at] - predicted[at])
             for at, (measure, worth) in enumerate(worths.items())
         }
         return Play(weight, clicks, robust, own)

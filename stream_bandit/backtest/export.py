@@ -10,20 +10,18 @@ from stream_bandit.backtest.learner import Learner
 from stream_bandit.backtest.log import FIELDS, Log, Progress, no_progress
 from stream_bandit.backtest.spool import BLOCK_ROWS
 from stream_bandit.backtest.steps import Step, steps_of
-from stream_bandit.engine.bandit import Options
-from stream_bandit.engine.eligibility import contenders
+from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
 
 _MOST_CANDIDATES_AT_ONCE = 2_000_000
 _TIME = pa.timestamp("ms", "UTC")
 
 
-def _eligible(learner: Learner, step: Step, ad_ids: pa.Array) -> pa.ListArray:
-    chooser, eligibility = learner.reach(step)
-    ads = len(chooser.slots)
-    positions, count, _ = contenders(eligibility, np.arange(len(step)), np.arange(ads, dtype=np.int32), ads)
-    slots = chooser.slots[positions[np.arange(positions.shape[1]) < count[:, None]]]
-    return pa.ListArray.from_arrays(np.append(0, count.cumsum()).astype(np.int32), ad_ids.take(slots))
+def _eligible(learner: Learner, step: Step, log: Log, ad_ids: pa.Array) -> pa.ListArray:
+    choices = learner.reach(step)
+    offsets, ads = choices.eligible_ads()
+    places = log.catalog.ad_index.find(choices.ads.keys)[ads]
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), ad_ids.take(places))
 
 
 def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
@@ -44,9 +42,9 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
             columns = {name: step.records[name] for name in FIELDS}
             columns["click"] = columns["click_time"].is_valid()
             if columns["propensity"].null_count:
-                columns["propensity"] = pa.array(1 / _eligible(learner, step, ad_ids).value_lengths().to_numpy())
+                columns["propensity"] = pa.array(1 / _eligible(learner, step, log, ad_ids).value_lengths().to_numpy())
             elif "catalog_offset" in step.records.schema.names:
-                columns["candidates"] = _eligible(learner, step, ad_ids)
+                columns["candidates"] = _eligible(learner, step, log, ad_ids)
             writer.write_batch(pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema))
             done += len(step)
             progress("Exporting", done, log.rows)

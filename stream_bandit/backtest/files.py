@@ -14,7 +14,7 @@ from stream_bandit.backtest.history import CatalogHistory
 from stream_bandit.backtest.layout import AS_NAMED, Layout
 from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, no_progress, notes_of
 from stream_bandit.backtest.spool import Spool
-from stream_bandit.engine.ad import parse_ad
+from stream_bandit.engine import parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import look_alikes, naming
 

@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from stream_bandit.engine.ad import Ad
-from stream_bandit.engine.catalog import Catalog
+from stream_bandit.columns.hashing import keys_of
+from stream_bandit.columns.key_index import KeyIndex
+from stream_bandit.engine import Ad
 
 
 class CatalogHistory:
@@ -18,19 +19,16 @@ class CatalogHistory:
             self._changes.append((ad_id, latest.get(ad_id), ad))
             latest[ad_id] = ad
         self.ad_ids = list(latest)
+        self.ad_index = KeyIndex(keys_of(self.ad_ids))  # From an ad's key to its place in `ad_ids`.
         ads = [ad for _, _, ad in self._changes if ad and ad.has_rules]
         self.has_rules = bool(ads)
         self.has_limits = any(ad.daily_budget_micros or ad.total_budget_micros or ad.max_impressions for ad in ads)
 
-    def move(self, catalog: Catalog, applied: int, offset: int) -> int:
-        """Make a catalog that has had `applied` changes hold those before `offset`, and return their count.
+    def changes_to(self, applied: int, offset: int) -> tuple[dict[str, Ad | None], int]:
+        """Return what takes a catalog that has had `applied` changes to those before `offset`, and their count.
 
-        It may go back, since workers read a change at slightly different times.
+        That may lead back, since workers read a change at slightly different times.
         """
         wanted = bisect_left(self._offsets, offset)
-        if wanted != applied:
-            ads = {ad_id: after for ad_id, _, after in self._changes[applied:wanted]}
-            ads |= {ad_id: before for ad_id, before, _ in reversed(self._changes[wanted:applied])}
-            catalog.upsert([ad for ad in ads.values() if ad])
-            catalog.remove([ad_id for ad_id, ad in ads.items() if not ad])
-        return wanted
+        ads = {ad_id: after for ad_id, _, after in self._changes[applied:wanted]}
+        return ads | {ad_id: before for ad_id, before, _ in reversed(self._changes[wanted:applied])}, wanted

@@ -9,13 +9,22 @@ import pyarrow.compute as pc
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.backtest.steps import NEVER
 from stream_bandit.columns.hashing import keys_of, mix
-from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex, group_equal
-from stream_bandit.engine.bandit import HOLD_MS, Bandit, Options
-from stream_bandit.engine.batches import Choices, Reason
-from stream_bandit.engine.inputs import clicks_from, requests_from
-from stream_bandit.engine.join import Journal
-from stream_bandit.service.journal import places_of
+from stream_bandit.engine import (
+    BEFORE_TIME,
+    CLICK,
+    Core,
+    DecisionRows,
+    Options,
+    OutcomeKind,
+    Outcomes,
+    Reason,
+    Watermarks,
+    events_from,
+    requests_from,
+)
+from stream_bandit.service.broker import places_of
 
 
 def _identities(key: Array, number: Array, shard: Array) -> Array:
@@ -56,46 +65,46 @@ class _Cursor:
             yield rows
 
 
-class _Rewards(Journal):
+class _Rewards:
+    """An outcome sink that collects the credited clicks."""
+
     def __init__(self) -> None:
-        self._marks: list[Arrays] = []
+        self._batches: list[pa.RecordBatch] = []
 
-    def marked(self, marks: Arrays) -> None:
-        self._marks.append(marks)
+    def apply(self, outcomes: Outcomes) -> None:
+        if outcomes.kind is OutcomeKind.CLICKED and outcomes.event_time is not None:
+            time = outcomes.column("time")
+            identities = _identities(outcomes.column("key"), time, outcomes.column("shard")).view(np.int64)
+            clicked_at = np.maximum(outcomes.event_time, time)
+            self._batches.append(pa.record_batch({"time": time, "order": identities, "click_time": clicked_at}))
 
-    def take(self, click_times: Array | None = None) -> Iterator[pa.RecordBatch]:
-        """Without click times, the clicks were waiting for their impressions, and count as immediate."""
-        while self._marks:
-            marks = self._marks.pop()
-            time = marks["time"]
-            identities = _identities(marks["key"], time, marks["shard"]).view(np.int64)
-            clicked_at = time if click_times is None else np.maximum(click_times, time)
-            yield pa.record_batch({"time": time, "order": identities, "click_time": clicked_at})
+    def take(self) -> list[pa.RecordBatch]:
+        batches, self._batches = self._batches, []
+        return batches
 
 
 def rewards_of(impressions: Iterable[pa.RecordBatch], clicks: Spool, window_s: float) -> Iterator[pa.RecordBatch]:
     """For each impression that earned a click: its time, its identity as `order`, and the click's time."""
-    bandit, cursor, rewards = Bandit(Options(policy="random", window_s=window_s, floor=0)), _Cursor(clicks), _Rewards()
-    join = bandit.join
-    join.journal = rewards
-    bandit.advance(join.clicks_through)
+    cursor, rewards = _Cursor(clicks), _Rewards()
+    core = Core(Options(policy="random", window_s=window_s, floor=0), sinks=[rewards], watches_tracker=False)
+    core.advance(Watermarks(BEFORE_TIME))
 
     def observe(before: int) -> Iterator[pa.RecordBatch]:
         for records in cursor.before(before):
-            batch = clicks_from(records["request_id"], records["time"], records["ad_id"])
-            yield from rewards.take(join.click(batch, batch.time.copy))
-            join.held.release(int(batch.time[-1]) - join.window.ms - HOLD_MS)
+            events = events_from(records["request_id"], records["time"], records["ad_id"])
+            core.observe(CLICK, events, arrived=events.time)
+            core.advance(Watermarks(int(events.time[-1])))
+            yield from rewards.take()
 
     for block in impressions:
         requests = requests_from(block["request_id"], block["time"])
         requests.shard = _shards(block)
-        choices = Choices.none(len(block), Reason.policy)
-        choices.ad[:] = bandit.catalog.slots_of_keys(keys_of(block["ad_id"]))
-        bandit.replay(requests, choices)
+        reasons = np.full(len(block), Reason.policy.value, np.int8)
+        core.replay(requests, DecisionRows.logged(block["ad_id"], np.zeros(len(block)), reasons))
         yield from rewards.take()
         yield from observe(int(requests.time[-1]))
-        bandit.advance(int(requests.time[-1]))
-        bandit.settle()
+        core.advance(Watermarks(int(requests.time[-1])))
+        core.fit()  # This also forgets the impressions whose window has closed.
     yield from observe(NEVER)
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from stream_bandit.backtest.history import CatalogHistory
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.engine import BEFORE_TIME
 
 REQUEST_FIELDS = {
     "placement": pa.string(),

@@ -9,8 +9,6 @@ import pyarrow.compute as pc
 
 from stream_bandit.backtest.steps import Step
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.catalog import Catalog
-from stream_bandit.engine.rules.terms import NANOS
 
 
 class Worth(NamedTuple):
@@ -37,8 +35,8 @@ class Measure(ABC):
         """What each row's logged ad was worth."""
 
     @abstractmethod
-    def of_ads(self, catalog: Catalog, slots: Array) -> Worth:
-        """What these ads are worth now."""
+    def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
+        """What ads with these prices are worth."""
 
     @abstractmethod
     def spell(self, value: float, sign: str = "") -> str: ...
@@ -54,8 +52,8 @@ class _ClickRate(Measure):
     def of_rows(self, step: Step) -> Worth:
         return Worth(np.ones(len(step)), np.zeros(len(step)))
 
-    def of_ads(self, catalog: Catalog, slots: Array) -> Worth:
-        return Worth(np.ones(len(slots)), np.zeros(len(slots)))
+    def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
+        return Worth(np.ones(len(click_micros)), np.zeros(len(click_micros)))
 
     def spell(self, value: float, sign: str = "") -> str:
         return f"{100 * value:{sign}.{3 if 0 < abs(value) < 0.001 else 2}f}%"
@@ -74,9 +72,8 @@ class _Revenue(Measure):
         cpc, cpm = (pc.equal(pricing, kind).to_numpy(zero_copy_only=False) for kind in ("cpc", "cpm"))
         return Worth(bid * cpc * 1.0, bid * cpm / 1000)
 
-    def of_ads(self, catalog: Catalog, slots: Array) -> Worth:
-        terms = catalog.terms_of[slots]
-        return Worth(catalog.terms.click_price[terms] / NANOS, catalog.terms.impression_price[terms] / NANOS)
+    def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
+        return Worth(click_micros, impression_micros)
 
     def spell(self, value: float, sign: str = "") -> str:
         return f"{value / 1000:{sign},.{4 if 0 < abs(value) < 100 else 2}f}"

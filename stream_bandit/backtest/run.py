@@ -13,7 +13,7 @@ from stream_bandit.backtest.result import Finding, Result, no_estimates
 from stream_bandit.backtest.reward_model import RewardModel
 from stream_bandit.backtest.steps import Step, steps_of
 from stream_bandit.backtest.verdict import BASELINE, verdict, warnings_for
-from stream_bandit.engine.bandit import Options
+from stream_bandit.engine import Options
 
 _LIMITS_NOTE = (
     "Budgets and impression limits are taken as they really filled. A policy that shows a limited ad more would "

@@ -13,9 +13,10 @@ from numpy.random import Generator
 
 from stream_bandit.backtest.reward_model import RewardModel
 from stream_bandit.backtest.steps import Step
+from stream_bandit.columns.bundle import nest
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.bandit import Bandit
-from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES
+from stream_bandit.engine import Core
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
 
 
 class _Waiting(NamedTuple):
@@ -29,10 +30,10 @@ class _Waiting(NamedTuple):
 
 
 class Shortfall:
-    def __init__(self, bandit: Bandit, ads: int, rng: Generator) -> None:
-        self._bandit, self._rng = bandit, rng
-        self._model = RewardModel(ads)
-        self._owed = np.zeros(ads, np.int64)  # by slot; negative where chance has given it more rows than it chose
+    def __init__(self, core: Core, ad_keys: Array, rng: Generator) -> None:
+        self._core, self._ad_keys, self._rng = core, ad_keys, rng
+        self._model = RewardModel(len(ad_keys))
+        self._owed = np.zeros(len(ad_keys), np.int64)  # Negative where it was given more rows than it chose.
         self._waiting: deque[_Waiting] = deque()
 
     def make_up(self, step: Step, chosen: Array, seen: Array) -> None:
@@ -41,21 +42,17 @@ class Shortfall:
         self._owed += np.bincount(chosen[chosen >= 0], minlength=ads) - np.bincount(seen, minlength=ads)
         slots = np.flatnonzero(self._owed > 0)
         tries, self._owed[slots] = self._owed[slots], 0
-        self._teach(TRIES, slots, tries)
-        self._bandit.schedule.count_tries(int(tries.sum()))
+        # Only each ad's totals are made up. What a context does to a rate is left for real rows to tell.
+        imputed = Ledger()
+        imputed.ads.add(self._ad_keys[slots], TRIES, tries.astype(float))
 
         now, clicked = int(step.requests.time[-1]), step.clicked
         self._waiting.append(_Waiting(int(step.click_time[clicked].max(initial=now)), step.ad, clicked, slots, tries))
         while self._waiting and self._waiting[0].until <= now:
-            self._settle(self._waiting.popleft())
-
-    def _settle(self, step: _Waiting) -> None:
-        self._model.add(step.logged, step.clicked)
-        clicks = self._rng.binomial(step.tries, self._model.predict()[1][step.slots])
-        self._teach(EXPOSURE, step.slots, step.tries)
-        self._teach(CLICKS, step.slots, clicks)
-        self._bandit.schedule.count_clicks(int(clicks.sum()))
-
-    def _teach(self, column: int, slots: Array, amounts: Array) -> None:
-        # Only each ad's totals: what a context does to a rate is left for real rows to tell.
-        self._bandit.ledger.ads.add(self._bandit.catalog.index.keys[slots], column, amounts.astype(np.float64))
+            past = self._waiting.popleft()
+            self._model.add(past.logged, past.clicked)
+            clicks = self._rng.binomial(past.tries, self._model.predict()[1][past.slots])
+            for column, amounts in ((EXPOSURE, past.tries), (CLICKS, clicks)):
+                imputed.ads.add(self._ad_keys[past.slots], column, amounts.astype(float))
+        if len(imputed.ads.keys):
+            self._core.add_evidence([nest(ads=imputed.ads.take_changes())])

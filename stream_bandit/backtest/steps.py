@@ -10,8 +10,7 @@ from stream_bandit.backtest.log import REQUEST_FIELDS, Log
 from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex
-from stream_bandit.engine.batches import Requests
-from stream_bandit.engine.inputs import requests_from
+from stream_bandit.engine import Requests, requests_from
 
 NEVER = np.iinfo(np.int64).max
 _SHORTEST, _LONGEST_FIRST = 4, 1024
@@ -40,6 +39,7 @@ class Step:
 
 def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyIndex) -> Step:
     given = {name: records[name] for name in REQUEST_FIELDS if records[name].null_count < len(records)}
+    given.pop("user_id", None)  # Frequency caps are not applied again, so the engine need not remember users.
     requests = requests_from(records["request_id"], records["time"], **given)
     # The join is done, and ids may be missing or used twice, so each row gets a key of its own.
     requests.key = mix(serial.astype(np.uint64) + np.uint64(1))
@@ -61,7 +61,7 @@ def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyI
 def steps_of(log: Log, length: int | None = None) -> Iterator[Step]:
     """Unless `length` is given, a step adds a fiftieth to the rows before it, or is a thousandth of the log."""
     shortest = min(max(log.rows // 1000, _SHORTEST), _LONGEST_FIRST)
-    ads = KeyIndex(keys_of(log.catalog.ad_ids))
+    ads = log.catalog.ad_index
     done = 0
     for block in log.blocks():
         start, is_ruled = 0, log.catalog.has_rules and "held_back" in block.schema.names

@@ -15,13 +15,11 @@ from stream_bandit.backtest.history import CatalogHistory
 from stream_bandit.backtest.joining import impressions_in, joined, rendered, rewards_of
 from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_values, no_progress, notes_of
 from stream_bandit.backtest.spool import Spool
-from stream_bandit.engine.batches import Reason
-from stream_bandit.engine.clock import BEFORE_TIME
+from stream_bandit.engine import BEFORE_TIME, Reason
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.broker import SystemClock
+from stream_bandit.service.broker import SystemClock, places_of, receipts_of
 from stream_bandit.service.catalog_changes import Change, changes_in
 from stream_bandit.service.commands.reader import TopicReader
-from stream_bandit.service.journal import places_of, receipts_of
 from stream_bandit.service.topics import Cluster, check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec

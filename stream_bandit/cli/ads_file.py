@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from stream_bandit.engine.ad import Ad, parse_ad
-from stream_bandit.engine.rules.stated import METERS
+from stream_bandit.engine import LIMIT_FIELDS, Ad, parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import read_records
 
@@ -31,7 +30,7 @@ def disagreements(ads: list[Ad]) -> list[str]:
     """A sentence for each limit that the ads of one campaign state differently."""
     stated: dict[tuple[str, str], set[int]] = {}
     for ad in ads:
-        for meter in METERS:
+        for meter in LIMIT_FIELDS:
             if ad.campaign_id is not None and (limit := getattr(ad, meter)) is not None:
                 stated.setdefault((ad.campaign_id, meter), set()).add(limit)
     return [

@@ -13,7 +13,7 @@ from stream_bandit.cli.outputs import check_outputs, save_report
 from stream_bandit.cli.simulate import progress
 from stream_bandit.cli.status import interval
 from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
-from stream_bandit.engine.ad import Ad
+from stream_bandit.engine import Ad
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service import logs
 from stream_bandit.service.broker import SystemClock

@@ -9,7 +9,7 @@ import typer
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.request_options import Candidates, Context, Exclude, Numbers, Placement, UserId, features_of
 from stream_bandit.cli.terminal import print_json
-from stream_bandit.engine.inputs import refuse_faults, requests_from
+from stream_bandit.engine import refuse_faults, requests_from
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.publisher import Publisher

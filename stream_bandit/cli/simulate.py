@@ -8,7 +8,7 @@ import typer
 
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import counted, every, print_table, say, stop_on_signal
-from stream_bandit.engine.ad import Ad
+from stream_bandit.engine import Ad
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.service.commands.ads import current_ads, publish_ads
 from stream_bandit.service.commands.reader import TopicReader

@@ -17,8 +17,7 @@ from stream_bandit.cli.request_options import (
     parsed,
 )
 from stream_bandit.cli.terminal import AsJson, print_json, print_table, say, warn
-from stream_bandit.engine.inputs import refuse_faults, requests_from
-from stream_bandit.engine.rules.fields import Instant
+from stream_bandit.engine import Instant, refuse_faults, requests_from
 from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.sample import explain_sample
 from stream_bandit.settings import Settings

@@ -7,16 +7,16 @@ from typing import Any, Self
 import numpy as np
 from pydantic import ValidationError
 
-from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine import report, snapshot
-from stream_bandit.engine.ad import parse_ad
-from stream_bandit.engine.bandit import DEFAULT_FLOOR, DEFAULT_WINDOW_S, HOLD_MS, Bandit, Options
 from stream_bandit.engine.batches import REASON_NAMES
-from stream_bandit.engine.inputs import clicks_from, milliseconds, refuse_faults, requests_from, texts
-from stream_bandit.engine.rules.why import explain_request
+from stream_bandit.engine.catalog.ad import parse_ad
+from stream_bandit.engine.core import DEFAULT_FLOOR, DEFAULT_WINDOW_S, Core, Options
+from stream_bandit.engine.event_time import Watermarks
+from stream_bandit.engine.inputs import events_from, milliseconds, refuse_faults, requests_from, texts
+from stream_bandit.engine.join.events import CLICK, RENDER, EventKind
+from stream_bandit.engine.metrics import totals
+from stream_bandit.engine.storage import read_snapshot
 from stream_bandit.errors import InvalidInput, explain
-from stream_bandit.evidence import CLICKS, EXPOSURE
 from stream_bandit.policies import DEFAULT_POLICY
 
 
@@ -24,8 +24,8 @@ from stream_bandit.policies import DEFAULT_POLICY
 class Decisions:
     """A row for each request."""
 
-    ad_id: Array  # None where there is no ad
-    propensity: Array  # the probability with which that ad was drawn; 0 where there is no ad
+    ad_id: Array  # None where there is no ad.
+    propensity: Array  # The probability with which that ad was drawn, or 0 where there is no ad.
     reason: Array  # "policy", "floor", "retry", "no_eligible_ad" or "stale"
     campaign_id: Array  # These three are the ad's when it was chosen, and None where it has none.
     pricing: Array
@@ -53,7 +53,7 @@ class Engine:
         renders: bool = False,
     ) -> None:
         try:
-            self._bandit = Bandit(
+            self._core = Core(
                 Options(policy=policy, window_s=window_s, floor=floor, seed=seed, timezone=timezone, renders=renders)
             )
         except ValidationError as error:
@@ -67,11 +67,14 @@ class Engine:
                 parsed.append(parse_ad(record))
             except InvalidInput as error:
                 raise InvalidInput(f"Ad {row}: {error}") from None
-        self._bandit.catalog.upsert(parsed)
+        self._core.update_catalog({ad.ad_id: ad for ad in parsed})
 
     def remove_ads(self, ad_ids: Iterable[str]) -> None:
-        """Stop serving these ads. Clicks on their open impressions still count."""
-        self._bandit.catalog.remove(texts("ad_ids", ad_ids))
+        """Stop serving these ads. Clicks on their open impressions still count.
+
+        After 30 days of event time an ad is forgotten, with its counts and spend. Pause it to keep them.
+        """
+        self._core.update_catalog(dict.fromkeys(texts("ad_ids", ad_ids)))
 
     def decide(
         self,
@@ -91,74 +94,66 @@ class Engine:
             request_id, time, placement, user_id, context, numbers, candidates, exclude, expires_at
         )
         refuse_faults(requests)
-        bandit = self._bandit
-        choices = bandit.decide(requests)
-        for held in (bandit.join.held, bandit.join.held_renders):
-            if len(held) and not requests.stale.all():
-                held.bring_forward(bandit.clock.now + bandit.join.window.ms)
-                held.release(bandit.clock.now - HOLD_MS)
-        terms = [np.empty(len(choices.ad), object) for _ in range(3)]  # None throughout
-        if len(choices.terms):
-            described, rows = bandit.catalog.terms.describe(choices.terms, len(choices.ad))
-            terms = [np.array(column, object)[rows] for column in described.values()]
-        ad_ids, reasons = bandit.catalog.ids.take(choices.ad), REASON_NAMES.take(choices.reason)
-        return Decisions(ad_ids, choices.propensity, reasons, *terms)
+        decided = self._core.decide(requests)
+        if len(decided.price):
+            offers, places = decided.distinct_offers()
+            prices = [np.array(column, object)[places] for column in zip(*offers, strict=True)]
+        else:
+            prices = [np.empty(len(decided.ad), object) for _ in range(3)]  # An empty object array holds None.
+        return Decisions(decided.ad_id, decided.propensity, REASON_NAMES.take(decided.reason), *prices)
 
     def observe_clicks(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:
         """Report clicks, in any order. `ad_id`, where given, must be the ad that was decided."""
-        clicks = clicks_from(request_id, time, ad_id)
-        refuse_faults(clicks)
-        if len(clicks):
-            self._bandit.counts["clicks_read"] += len(clicks)
-            self._bandit.observe(clicks)
+        self._observe(CLICK, request_id, time, ad_id)
 
     def observe_renders(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:
         """Report that ads were displayed, in any order and any number of times. Needs `renders=True`."""
-        if not self._bandit.options.renders:
+        if not self._core.options().renders:
             raise InvalidInput("This engine counts every decision as shown. Make it with Engine(renders=True).")
-        renders = clicks_from(request_id, time, ad_id)
-        refuse_faults(renders)
-        if len(renders):
-            self._bandit.observe_renders(renders)
+        self._observe(RENDER, request_id, time, ad_id)
 
     def explain(self, time: Any, **request: Any) -> list[dict[str, Any]]:
-        """For one request, given as to `decide`: each ad's excluded_by, rate, value_micros and probability."""
+        """Return each ad's excluded_by, rate, value_micros and probability for one request, given as to `decide`."""
         requests = requests_from("sample", time, **request)
         refuse_faults(requests)
-        return explain_request(snapshot.from_bytes(self.snapshot()), requests)
+        return Core.from_state(read_snapshot(self.snapshot())).explain(requests)
 
     def advance(self, clicks_through: Any) -> None:
         """Say that all clicks and renders up to this time have been reported.
 
         Until the first call, clicks are taken to be as current as requests. After it, only this moves them.
         """
-        bandit = self._bandit
-        through = int(milliseconds("clicks_through", clicks_through, 1)[0])
-        bandit.advance(through if bandit.follows_requests else max(through, bandit.join.clicks_through))
-        for held in (bandit.join.held, bandit.join.held_renders):
-            held.release(through - bandit.join.window.ms - HOLD_MS)
+        through, metrics = int(milliseconds("clicks_through", clicks_through, 1)[0]), self._core.metrics()
+        self._core.advance(Watermarks(through if metrics.follows_requests else max(through, metrics.watermarks.events)))
 
     def arms(self) -> list[dict[str, Any]]:
-        """For each ad in the catalog: ad_id, impressions, clicks, rate with its 95% interval, and spend_micros."""
-        bandit = self._bandit
-        ad_ids = list(bandit.catalog.ads)
-        keys = keys_of(ad_ids)
-        learned = bandit.ledger.ads.get(keys)
-        # Looking must not change later decisions, so exposure that is due is worked out on the side.
-        slots, amounts = bandit.join.exposure_due()
-        due = np.bincount(slots, amounts, len(bandit.catalog.index))[bandit.catalog.index.find(keys)]
-        return report.arms(ad_ids, bandit.ledger.books.get(keys), learned[:, CLICKS], learned[:, EXPOSURE] + due)
+        """Return for each ad in the catalog its ad_id, impressions, clicks, rate, 95% interval and spend_micros."""
+        return self._core.metrics().arms()
 
     def totals(self) -> dict[str, int]:
-        """Counts of requests and of clicks by outcome. `held_clicks` are still waiting for their request."""
-        waiting = self._bandit.join.held.waiting
-        return {**report.totals(self._bandit.counts, waiting), "held_clicks": waiting}
+        """Return counts of requests and of clicks by outcome. `held_clicks` are still waiting for their request."""
+        metrics = self._core.metrics()
+        waiting, _ = metrics.pending_events(CLICK)
+        return {**totals(metrics.counts, waiting), "held_clicks": waiting}
+
+    @property
+    def learning_paused(self) -> bool:
+        """Whether clicks have evidently stopped arriving. Ads are still served, from what was learned before."""
+        return self._core.metrics().learning_paused
 
     def snapshot(self) -> bytes:
-        return snapshot.to_bytes(self._bandit)
+        """Return all state as versioned bytes, for `restore`."""
+        return self._core.snapshot()
 
     @classmethod
     def restore(cls, data: bytes) -> Self:
+        """Return an engine that goes on exactly as the one that made the snapshot would have."""
         engine = cls.__new__(cls)
-        engine._bandit = snapshot.from_bytes(data)
+        engine._core = Core.from_state(read_snapshot(data))
         return engine
+
+    def _observe(self, kind: EventKind, request_id: Any, time: Any, ad_id: Any) -> None:
+        events = events_from(request_id, time, ad_id)
+        refuse_faults(events)
+        if len(events):
+            self._core.observe(kind, events)

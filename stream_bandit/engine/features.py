@@ -1,6 +1,6 @@
 """Reduces a request's placement, context and numbers to a few uint32 features, in bounded memory."""
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -8,11 +8,12 @@ from stream_bandit.columns.hashing import MISSING, key_of, mix
 from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Requests
+from stream_bandit.engine.state import State
 
-_VOCABULARY = 8192  # values of all names together; when full it starts again, and common values soon return
-_BUCKETS = 2 * _VOCABULARY  # a power of two
-_FREE_VALUES = 128  # a name's first values are admitted on sight
-_SIGHTINGS = 16  # later ones must come up this often among _VOCABULARY unknown values
+_VOCABULARY = 8192  # Values of all names together. When it is full it starts again, and common values soon return.
+_BUCKETS = 2 * _VOCABULARY  # This must be a power of two.
+_ADMITTED_AT_ONCE = 128  # So many values of each name join the vocabulary when first seen.
+_TIMES_TO_ADMIT = 16  # Later values must come up this often among _VOCABULARY unknown values.
 _NUMBER_NAMES = 128
 _NUMBER_SAMPLE = 512
 _NUMBER_BINS = (2, 8)  # The coarse split learns quickly, and the fine one follows a curve.
@@ -26,7 +27,7 @@ def placement_name() -> np.uint64:
 
 @kernel
 def feature_of(name: Any, value: Any) -> Any:
-    """The name's hash in the high half and the value's in the low, where 1 stands for any rare value."""
+    """Put the name's hash in the high 16 bits and the value's in the low. A value of 1 stands for any rare one."""
     return ((name >> np.uint64(48)) << np.uint64(16)) | np.maximum(value >> np.uint64(48), np.uint64(2))
 
 
@@ -39,20 +40,20 @@ def _bucket(feature: int, known: Array) -> int:
 
 
 @kernel
-def _admitted(feature: int, known: Array, per_name: Array, sightings: Array, counters: Array) -> int:
-    """An unknown feature, if it may join the vocabulary; otherwise its name's stand-in for rare values."""
+def _admitted(feature: int, known: Array, per_name: Array, times_seen: Array, counters: Array) -> int:
+    """Add an unknown feature to the vocabulary if it may join. If not, return its name's feature for rare values."""
     scrambled, bucket = int(np.int64(mix(np.uint64(feature)) >> np.uint64(1))), _bucket(feature, known)
     name = (feature >> 16) % len(per_name)
-    if per_name[name] < _FREE_VALUES:
+    if per_name[name] < _ADMITTED_AT_ONCE:
         per_name[name] += 1
     else:
         counters[_MISSES] += 1
         if counters[_MISSES] % _VOCABULARY == 0:
-            sightings[:] = 0
-        if sightings[scrambled % len(sightings)] < _SIGHTINGS:
-            sightings[scrambled % len(sightings)] += 1
+            times_seen[:] = 0
+        if times_seen[scrambled % len(times_seen)] < _TIMES_TO_ADMIT:
+            times_seen[scrambled % len(times_seen)] += 1
             return (feature & 0xFFFF0000) | 1
-        sightings[scrambled % len(sightings)] = 0
+        times_seen[scrambled % len(times_seen)] = 0
     known[bucket] = feature
     counters[_SIZE] += 1
     if counters[_SIZE] == _VOCABULARY:
@@ -62,30 +63,30 @@ def _admitted(feature: int, known: Array, per_name: Array, sightings: Array, cou
 
 @kernel
 def _rank(name: np.uint64, value: float, names: Array, samples: Array, sizes: Array) -> float:
-    """Where the value falls among the name's first values, from 0 to 1; -1 if there is no room for the name."""
-    slot = int(np.int64(name % np.uint64(len(names))))
+    """Return the value's rank among the name's first values, from 0 to 1, or -1 if there is no room for the name."""
+    bucket = int(np.int64(name % np.uint64(len(names))))
     for _ in range(len(names)):
-        if names[slot] in (name, MISSING):
+        if names[bucket] in (name, MISSING):
             break
-        slot = (slot + 1) % len(names)
+        bucket = (bucket + 1) % len(names)
     else:
         return -1.0
-    names[slot] = name
-    if sizes[slot] < samples.shape[1]:
-        at = sizes[slot]
-        while at and samples[slot, at - 1] > value:
-            samples[slot, at] = samples[slot, at - 1]
+    names[bucket] = name
+    if sizes[bucket] < samples.shape[1]:
+        at = sizes[bucket]
+        while at and samples[bucket, at - 1] > value:
+            samples[bucket, at] = samples[bucket, at - 1]
             at -= 1
-        samples[slot, at] = value
-        sizes[slot] += 1
-    below, above = 0, sizes[slot]
+        samples[bucket, at] = value
+        sizes[bucket] += 1
+    below, above = 0, sizes[bucket]
     while below < above:
         middle = (below + above) // 2
-        below, above = (middle + 1, above) if samples[slot, middle] < value else (below, middle)
+        below, above = (middle + 1, above) if samples[bucket, middle] < value else (below, middle)
     above = below
-    while above < sizes[slot] and samples[slot, above] == value:
+    while above < sizes[bucket] and samples[bucket, above] == value:
         above += 1
-    return float((below + above + 1) / (2 * sizes[slot] + 2))
+    return float((below + above + 1) / (2 * sizes[bucket] + 2))
 
 
 @kernel
@@ -97,7 +98,7 @@ def _encode(
     vocabulary: tuple[Array, Array, Array, Array],
     scales: tuple[Array, Array, Array],
 ) -> tuple[Array, Array]:
-    known, per_name, sightings, counters = vocabulary
+    known, per_name, times_seen, counters = vocabulary
     context_offsets, context_names, context_values = context
     number_offsets, number_names, number_values = numbers
     offsets = np.zeros(len(placement) + 1, np.int64)
@@ -114,7 +115,7 @@ def _encode(
         for at in range(start, end):
             feature = int(np.int64(features[at]))
             if not known[_bucket(feature, known)]:
-                features[at] = _admitted(feature, known, per_name, sightings, counters)
+                features[at] = _admitted(feature, known, per_name, times_seen, counters)
         for at in range(number_offsets[row], number_offsets[row + 1]):
             name = number_names[at]
             rank = _rank(name, number_values[at], *scales) if name != MISSING else -1.0
@@ -134,11 +135,13 @@ class FeatureEncoder:
     by rank, so neither its scale nor its outliers matter.
     """
 
+    scope: Final = "per_worker"
+
     def __init__(self) -> None:
-        self.state: Arrays = {
+        self._state: Arrays = {
             "known": np.zeros(_BUCKETS, np.uint32),
             "per_name": np.zeros(4096, np.uint8),
-            "sightings": np.zeros(_VOCABULARY, np.uint8),
+            "times_seen": np.zeros(_VOCABULARY, np.uint8),
             "counters": np.zeros(2, np.int64),
             "number_names": np.zeros(_NUMBER_NAMES, np.uint64),
             "number_samples": np.zeros((_NUMBER_NAMES, 0)),
@@ -146,7 +149,8 @@ class FeatureEncoder:
         }
 
     def encode(self, requests: Requests) -> Ragged:
-        state = self.state
+        """Return each request's features. This also updates the vocabulary and the samples of numbers."""
+        state = self._state
         if len(requests.number_names.values) and not state["number_samples"].size:
             state["number_samples"] = np.zeros((_NUMBER_NAMES, _NUMBER_SAMPLE))
         return Ragged(
@@ -155,7 +159,13 @@ class FeatureEncoder:
                 requests.placement,
                 (*requests.context_names, requests.context_values.values),
                 (*requests.number_names, requests.number_values.values),
-                (state["known"], state["per_name"], state["sightings"], state["counters"]),
+                (state["known"], state["per_name"], state["times_seen"], state["counters"]),
                 (state["number_names"], state["number_samples"], state["number_sizes"]),
             )
         )
+
+    def save(self, changes_only: bool) -> State:
+        return self._state
+
+    def load(self, state: State) -> None:
+        self._state = state

@@ -9,7 +9,7 @@ import pyarrow as pa
 from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_and_sizes_of_list, keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.ragged import Ragged
-from stream_bandit.engine.batches import Clicks, Requests
+from stream_bandit.engine.batches import Events, Requests
 from stream_bandit.errors import InvalidInput
 
 _TEXT, _LONG, _DOUBLE, _MILLIS = pa.string(), pa.int64(), pa.float64(), pa.timestamp("ms")
@@ -22,7 +22,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _is_plain_text(value: Any) -> bool:
-    """One short string for all rows. Its key is usually cached, which spares a small call the trip through Arrow."""
+    """Whether this is one short string for all rows. Its key is usually cached, so Arrow is not needed."""
     return type(value) is str and value.isascii() and len(value) <= 256
 
 
@@ -31,7 +31,7 @@ def _is_all_null(value: Any, rows: int) -> bool:
 
 
 def _arrow(name: str, value: Any, kind: pa.DataType | None, rows: int | None) -> pa.Array:
-    """A column of `rows` values, or of one value if that is what was given."""
+    """Return a column of `rows` values, or of one value if that is what was given."""
     try:
         if isinstance(value, (pa.Array, pa.ChunkedArray)):
             column = value
@@ -55,7 +55,7 @@ def texts(name: str, value: Any) -> list[str]:
 
 
 def _filled(rows: int, value: Any, dtype: type) -> Array:
-    """As np.full, which costs three times as much on a few rows."""
+    """Do what np.full does, at a third of its cost on a few rows."""
     filled: Array = np.empty(rows, dtype)
     filled.fill(value)
     return filled
@@ -119,7 +119,7 @@ def _no_pairs(rows: int, dtype: type) -> tuple[Ragged, Ragged]:
 
 
 def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged, Ragged]:
-    """Names and values, from a mapping of columns or from a column of mappings."""
+    """Return names and values, from a mapping of columns or from a column of mappings."""
     dtype = np.uint64 if kind is _TEXT else np.float64
     is_mapping = value is not None and isinstance(value, Mapping)
     if value is None or (is_mapping and not value):
@@ -145,7 +145,7 @@ def _pairs(name: str, value: Any, kind: pa.DataType, rows: int) -> tuple[Ragged,
 
 
 def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
-    """Which rows have a list, and the lists as keys. One flat list of ids stands for all rows."""
+    """Return which rows have a list, and the lists as keys. One flat list of ids stands for all rows."""
     if value is None or not rows or _is_all_null(value, rows):
         return np.zeros(rows, bool), Ragged.empty(rows, np.uint64)
     if not _is_column(value):
@@ -199,15 +199,15 @@ def requests_from(
     )
 
 
-def clicks_from(request_id: Any, time: Any, ad_id: Any = None) -> Clicks:
-    """The arguments are the fields of click.avsc."""
+def events_from(request_id: Any, time: Any, ad_id: Any = None) -> Events:
+    """The arguments are the fields of click.avsc, which render.avsc shares."""
     key, id_bytes = _keys_and_sizes("request_id", request_id, None)
     rows = len(key)
     times = milliseconds("time", time, rows)
-    return Clicks(key, id_bytes, times, _keys("ad_id", ad_id, rows), np.zeros(rows, np.int64))
+    return Events(key, id_bytes, times, _keys("ad_id", ad_id, rows), np.zeros(rows, np.int64))
 
 
-def refuse_faults(batch: Requests | Clicks) -> None:
+def refuse_faults(batch: Requests | Events) -> None:
     for rows, cause in batch.faults():
         if np.count_nonzero(rows):
             raise InvalidInput(f"Row {rows.argmax()}: {cause}. Nothing in this call was applied.")

@@ -1,6 +1,7 @@
-"""Tables of sums. Workers learn as one by adding each other's changes, in any order."""
+"""Everything observed so far, as tables of sums. Workers learn as one by adding each other's changes in any order."""
 
 from collections.abc import Collection
+from typing import Final
 
 import numpy as np
 
@@ -9,18 +10,23 @@ from stream_bandit.columns.bundle import nest, section
 from stream_bandit.columns.kernel import Array, Arrays, kernel, resized
 from stream_bandit.columns.key_index import KeyIndex
 
-TRIES, CLICKS, EXPOSURE = range(3)  # the columns of the `ads` and `context` tallies
-IMPRESSIONS, SPEND = 0, 2  # with CLICKS, the columns of the `books` tally
-AD_HALF = np.uint64(0xFFFFFFFF00000000)
+TRIES, CLICKS, EXPOSURE = range(3)  # The columns of the `ads` and `context` tallies.
+IMPRESSIONS, SPEND = 0, 2  # With CLICKS, these are the columns of the `books` tally.
+AD_HALF = np.uint64(0xFFFFFFFF00000000)  # In a learned tally, this half of each key names the ad.
+
+FREED_TOTALS = "books@freed"  # One row: the `ads` columns summed over all freed ads, and then their number.
+ONLY_ROW = np.ones(1, np.uint64)  # The key of a tally that has a single row.
+_ROLLBACKS = "rollbacks"  # Keyed by the end of each span that was rolled back, and summing to the span's length.
+_NEGLIGIBLE = 1e-6
 
 
 def is_record(name: str) -> bool:
-    """Whether that tally, or path within one, holds what happened. Unlike what was learned, it is never rolled back."""
+    """Whether this tally, or path within one, records what happened. A rollback changes only what was learned."""
     return name.partition("/")[0].partition("@")[0] in ("books", "limits", "traffic")
 
 
 def cell_keys(ad_keys: Array, features: Array) -> Array:
-    """The key of an ad under a feature. Arguments broadcast."""
+    """Return the key of each ad under each feature. The arguments broadcast."""
     keys: Array = (ad_keys & AD_HALF) | features
     return keys
 
@@ -39,13 +45,13 @@ def _add_to_rows(sums: Array, rows: Array, amounts: Array) -> None:
 
 
 class Tally:
-    """A row of sums for each key. Column 0 must grow with use: pruning keeps the rows where it is highest."""
+    """A row of sums for each key. Column 0 must grow with use, because pruning keeps the rows where it is highest."""
 
     def __init__(self, width: int) -> None:
         self.index = KeyIndex()
-        # Always one spare row of zeros at the end, so that row -1 reads as "nothing observed".
+        # A spare row of zeros always stands at the end, so that row -1 reads as "nothing observed".
         self._sums = np.zeros((1, width))
-        self._shared = np.zeros((1, width))  # the part of the sums that other workers can already see
+        self._shared = np.zeros((1, width))  # The part of the sums that other workers can already see.
 
     @property
     def keys(self) -> Array:
@@ -56,12 +62,12 @@ class Tally:
         return self._sums[: len(self.index)]
 
     def get(self, keys: Array) -> Array:
-        """The sums for keys of any shape, in a new last axis. Zeros where a key is unknown."""
+        """Return the sums for keys of any shape, in a new last axis. An unknown key has zeros."""
         rows = self.index.find(np.ascontiguousarray(keys).reshape(-1))
         return self._sums.take(rows, axis=0).reshape(*keys.shape, self._sums.shape[1])
 
     def rows(self, keys: Array) -> Array:
-        """Each key's row in `sums`, added if new."""
+        """Return each key's row in `sums`, adding rows for new keys."""
         rows = self.index.add(keys)
         if len(self.index) >= len(self._sums):
             capacity = 2 * len(self.index)
@@ -69,6 +75,7 @@ class Tally:
         return rows
 
     def add(self, keys: Array, column: int, amounts: Array) -> None:
+        """Add one amount for each key to a column. Keys may repeat."""
         rows = self.rows(keys)
         _add_to_column(self._sums, rows, column, amounts)
 
@@ -78,14 +85,14 @@ class Tally:
         _add_to_rows(self._sums, rows, amounts)
 
     def merge(self, keys: Array, sums: Array, shared: bool) -> None:
-        """Add whole rows, one for each distinct key."""
+        """Add whole rows, one for each distinct key. Shared rows are left out of `take_changes`."""
         rows = self.rows(keys)
         self._sums[rows] += sums
         if shared:
             self._shared[rows] += sums
 
     def unshared(self, keys: Array) -> Array:
-        """The part of each key's sums that `take_changes` has yet to hand over."""
+        """Return the part of each key's sums that `take_changes` has yet to hand over."""
         rows = self.index.find(keys)
         change: Array = self._sums[rows] - self._shared[rows]
         return change
@@ -100,58 +107,93 @@ class Tally:
         self._sums -= self._shared
         self._shared[:] = 0
 
-    def prune(self, keep: int) -> None:
-        rows = np.sort(np.argsort(-self.sums[:, 0], kind="stable")[:keep])
-        self.index = KeyIndex(self.keys[rows])
-        self._sums, self._shared = self._sums[np.append(rows, -1)], self._shared[np.append(rows, -1)]
+    def keep(self, rows: Array) -> None:
+        if len(rows) < len(self.index):
+            self.index = KeyIndex(self.keys[rows])
+            self._sums, self._shared = self._sums[np.append(rows, -1)], self._shared[np.append(rows, -1)]
+
+    def drop_empty_rows(self) -> None:
+        largest = np.maximum(abs(self._sums), abs(self._shared)).max(axis=1)
+        self.keep(np.flatnonzero(largest > _NEGLIGIBLE))
 
 
 class Ledger:
-    """Named tallies. Three exist whatever the policy, so a change of policy keeps them; a policy may add more."""
+    """Named tallies. Three exist under every policy, so a change of policy keeps them. A policy may add more."""
+
+    scope: Final = "summed"
 
     def __init__(self) -> None:
         self._tallies: dict[str, Tally] = {}
-        self.ads = self.tally("ads", 3)
-        self.context = self.tally("context", 3)
-        self.books = self.tally("books", 3)
+        self.ads = self.tally("ads", 3)  # What was learned about each ad.
+        self.context = self.tally("context", 3)  # The same for each ad under each feature.
+        self.books = self.tally("books", 3)  # What each ad delivered and cost.
 
     @property
     def names(self) -> Collection[str]:
         return self._tallies.keys()
 
     def tally(self, name: str, width: int) -> Tally:
-        """The tally of that name, new if need be. A name has one width for ever, so put any size in it."""
+        """Return the tally of this name, creating it if need be. A name's width can never change."""
         if name not in self._tallies:
             self._tallies[name] = Tally(width)
         return self._tallies[name]
 
+    def get(self, name: str, width: int, keys: Array) -> Array:
+        """As `Tally.get`, but without creating a tally that does not exist."""
+        return self._tallies[name].get(keys) if name in self._tallies else np.zeros((*keys.shape, width))
+
     def lifetime_totals(self) -> tuple[int, Array]:
-        """Return how many ads were ever tried, and their TRIES, CLICKS and EXPOSURE."""
-        return len(self.ads.index), self.ads.sums.sum(axis=0)
+        """Return how many ads were ever tried, and their TRIES, CLICKS and EXPOSURE. Freed ads are included."""
+        freed = self.get(FREED_TOTALS, 4, ONLY_ROW)[0]
+        return len(self.ads.index) + int(freed[3]), self.ads.sums.sum(axis=0) + freed[:3]
 
     def drop(self, name: str) -> None:
         del self._tallies[name]
 
     def prune(self) -> None:
+        """Forget the least-used half of any learned tally that has passed its limit."""
         for name, tally in self._tallies.items():
             most = 3 * limits.MAX_TALLY_CELLS // max(3, tally.sums.shape[1] // 4)
             if len(tally.index) > most and name != "ads" and not is_record(name):
-                tally.prune(most // 2)
+                tally.keep(np.sort(np.argsort(-tally.sums[:, 0], kind="stable")[: most // 2]))
 
-    def contents(self) -> Arrays:
-        return nest(**{name: {"keys": t.keys, "sums": t.sums} for name, t in self._tallies.items()})
+    def drop_freed(self) -> None:
+        """Drop the rows that were subtracted to free an ad, and all else that was learned about that ad."""
+        for name, tally in self._tallies.items():
+            if name == "ads" or is_record(name):
+                tally.drop_empty_rows()
+        known = KeyIndex(self.ads.keys & AD_HALF)
+        for name, tally in self._tallies.items():
+            if name != _ROLLBACKS and not is_record(name):
+                tally.keep(np.flatnonzero(known.find(tally.keys & AD_HALF) >= 0))
 
-    def take_changes(self) -> Arrays:
-        """What was observed here since the last call, in the form of `contents`."""
-        return nest(**{name: tally.take_changes() for name, tally in self._tallies.items()})
+    def add_rollback(self, since: int, until: int) -> None:
+        """Note a span of time that was unlearned. It is a sum too, so undoing the rollback removes the span."""
+        self.tally(_ROLLBACKS, 1).add(np.array([until], np.uint64), 0, np.array([float(until - since)]))
+
+    def rollbacks(self) -> Array:
+        """Return the spans that were rolled back, in order: since, until, since, until..."""
+        tally = self.tally(_ROLLBACKS, 1)
+        ends, lengths = tally.keys.astype(np.int64), tally.sums[:, 0].astype(np.int64)
+        # Spans never overlap, because a rollback removes the spans that come after its target.
+        return np.sort(np.concatenate([ends - lengths, ends])[np.tile(lengths > 0, 2)])
+
+    def save(self, changes_only: bool = False) -> Arrays:
+        """Return each tally's "keys" and "sums": all of them, or what was observed here since the last such call."""
+        if changes_only:
+            return nest(**{name: tally.take_changes() for name, tally in self._tallies.items()})
+        return nest(**{name: {"keys": tally.keys, "sums": tally.sums} for name, tally in self._tallies.items()})
+
+    def load(self, state: Arrays) -> None:
+        self.merge(state, shared=False)
+
+    def merge(self, saved: Arrays, shared: bool = True) -> None:
+        """Add what another ledger saved. Shared sums are left out of this ledger's own changes."""
+        for name in sorted({path.rpartition("/")[0] for path in saved}):
+            part = section(saved, name)
+            self.tally(name, part["sums"].shape[1]).merge(part["keys"], part["sums"], shared)
 
     def forget_shared(self) -> None:
-        """Keep only what `take_changes` has yet to hand over."""
+        """Keep only the changes that have not been saved yet."""
         for tally in self._tallies.values():
             tally.forget_shared()
-
-    def merge(self, contents: Arrays, shared: bool = True) -> None:
-        """Add another ledger's contents or changes. `shared` keeps them out of `take_changes`."""
-        for name in sorted({path.rpartition("/")[0] for path in contents}):
-            part = section(contents, name)
-            self.tally(name, part["sums"].shape[1]).merge(part["keys"], part["sums"], shared)

@@ -9,6 +9,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.settings import Role
 
+_OFFSET_BITS = 48
 _NO_TOPIC_ID = "A" * 22  # Kafka's zero id in base64, which brokers give for every topic until they support ids.
 
 
@@ -100,6 +101,17 @@ class Messages:
             all_headers=lambda: [self.headers(row) for row in rows.tolist()],
             unreadable={at: self.unreadable[row] for at, row in enumerate(rows.tolist()) if row in self.unreadable},
         )
+
+
+def receipts_of(partitions: Array, offsets: Array) -> Array:
+    """Return a receipt for each message: one number that holds its partition and offset, and sorts by them."""
+    receipts: Array = (partitions << _OFFSET_BITS) | offsets
+    return receipts
+
+
+def places_of(receipts: Array) -> tuple[Array, Array]:
+    """Return the partitions and offsets of these receipts."""
+    return receipts >> _OFFSET_BITS, receipts & ((1 << _OFFSET_BITS) - 1)
 
 
 class Reader(Protocol):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stream_bandit.engine.ad import Ad, parse_ad
+from stream_bandit.engine import Ad, parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.service.broker import Messages
 from stream_bandit.wire import Codec, to_dicts

@@ -1,6 +1,8 @@
 """How far a shard has got in each topic, and what to do when Kafka no longer has that place."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import structlog
@@ -21,38 +23,49 @@ class OffsetsLost(StreamBanditError):
 
 
 @dataclass
+class EventOffsets:
+    """How far a shard has got in a topic of clicks or renders. The lists are by partition."""
+
+    read: list[int] = field(default_factory=list)
+    # Events that still wait for their request are not stored. A new owner reads them again, from here.
+    resume: list[int] = field(default_factory=list)
+    # The receipts of the events from `resume` on that this shard has counted already.
+    claimed: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+
+@dataclass
 class Position:
     """Offsets are the next to read. One that is absent means the start of the topic."""
 
     topic_ids: dict[str, str] = field(default_factory=dict)
     requests: int | None = None
     decisions: int | None = None
-    clicks_read: list[int] = field(default_factory=list)
-    # Clicks that still wait for their request are not stored: a new owner reads them again, from here.
-    clicks_resume: list[int] = field(default_factory=list)
-    # The receipts of the clicks from `clicks_resume` on that this shard has counted already.
-    claimed: Array = field(default_factory=lambda: np.empty(0, np.int64))
     answered: Arrays = field(default_factory=dict)
-    renders_read: list[int] = field(default_factory=list)
-    renders_resume: list[int] = field(default_factory=list)
     # For each route of forwarded requests, the original offset and timestamp of the last copy that was taken.
     forwards: Arrays = field(default_factory=dict)
-
-    def offsets(self, role: Role) -> tuple[list[int], list[int]]:
-        """The read and resume offsets of clicks or renders, to be changed in place."""
-        if role == "renders":
-            return self.renders_read, self.renders_resume
-        return self.clicks_read, self.clicks_resume
+    events: dict[str, EventOffsets] = field(default_factory=lambda: defaultdict(EventOffsets))  # By topic role.
 
     def to_bytes(self) -> bytes:
-        notes = {name: value for name, value in vars(self).items() if name not in ("claimed", "answered", "forwards")}
-        return pack({"claimed": self.claimed, **nest(answered=self.answered, forwards=self.forwards)}, notes)
+        notes: dict[str, Any] = {"topic_ids": self.topic_ids, "requests": self.requests, "decisions": self.decisions}
+        arrays = nest(answered=self.answered, forwards=self.forwards)
+        for role, offsets in self.events.items():
+            notes |= {f"{role}_read": offsets.read, f"{role}_resume": offsets.resume}
+            arrays[_claims_path(role)] = offsets.claimed
+        return pack(arrays, notes)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Position":
         arrays, notes = unpack(data)
-        answered, forwards = section(arrays, "answered"), section(arrays, "forwards")
-        return cls(**notes, claimed=arrays["claimed"], answered=answered, forwards=forwards)
+        tables = section(arrays, "answered"), section(arrays, "forwards")
+        position = cls(notes["topic_ids"], notes["requests"], notes["decisions"], *tables)
+        for role in (name.removesuffix("_read") for name in notes if name.endswith("_read")):
+            claimed = arrays.get(_claims_path(role), np.empty(0, np.int64))
+            position.events[role] = EventOffsets(notes[f"{role}_read"], notes[f"{role}_resume"], claimed)
+        return position
+
+
+def _claims_path(role: str) -> str:
+    return "claimed" if role == "clicks" else f"claimed_{role}"
 
 
 class Resumption:

@@ -3,7 +3,7 @@
 from concurrent.futures import Executor, Future
 
 from stream_bandit.service.broker import BrokerUnavailable, Extent, TopicMissing
-from stream_bandit.service.surroundings import Surroundings
+from stream_bandit.service.context import WorkerContext
 from stream_bandit.settings import Role
 
 _EVERY_MS = 1000
@@ -11,17 +11,17 @@ _MISSES_TO_BELIEVE = 5  # A broker that is starting up may not know a topic yet.
 
 
 class Surveyor:
-    def __init__(self, around: Surroundings, executor: Executor) -> None:
-        self._around, self._executor = around, executor
+    def __init__(self, context: WorkerContext, executor: Executor) -> None:
+        self._context, self._executor = context, executor
         self._job: Future[dict[Role, Extent]] | None = None
         self._asked_at = -_EVERY_MS
         self._misses = 0
 
     def step(self) -> tuple[dict[Role, Extent], int] | None:
         """A survey that has just come back, and when it was asked for."""
-        now = self._around.clock.elapsed_ms()
+        now = self._context.clock.elapsed_ms()
         if self._job is None and now - self._asked_at >= _EVERY_MS:
-            self._job, self._asked_at = self._executor.submit(self._around.broker.survey), now
+            self._job, self._asked_at = self._executor.submit(self._context.broker.survey), now
         if self._job is None or not self._job.done():
             return None
         extents = self._collect()
@@ -29,7 +29,7 @@ class Surveyor:
 
     def survey_now(self) -> dict[Role, Extent] | None:
         """Any survey still under way is dropped, since it would be older than this one."""
-        self._job, self._asked_at = self._executor.submit(self._around.broker.survey), -_EVERY_MS
+        self._job, self._asked_at = self._executor.submit(self._context.broker.survey), -_EVERY_MS
         return self._collect()
 
     def _collect(self) -> dict[Role, Extent] | None:
@@ -41,12 +41,12 @@ class Surveyor:
             self._misses += isinstance(error, TopicMissing)
             if self._misses >= _MISSES_TO_BELIEVE:
                 raise
-            self._around.monitor.failing("kafka", error)
+            self._context.monitor.failing("kafka", error)
             return None
         self._misses = 0
-        if topic := self._around.broker.stalled_topic():
+        if topic := self._context.broker.stalled_topic():
             cause = f"Kafka does not acknowledge writes to {topic}. It may have too few in-sync replicas."
-            self._around.monitor.failing("kafka", cause)
+            self._context.monitor.failing("kafka", cause)
         else:
-            self._around.monitor.working("kafka")
+            self._context.monitor.working("kafka")
         return extents

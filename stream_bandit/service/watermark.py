@@ -4,11 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stream_bandit.engine.bandit import HOLD_MS, Bandit
-from stream_bandit.engine.clock import BEFORE_TIME
-from stream_bandit.engine.join import Join
+from stream_bandit.engine import BEFORE_TIME, PENDING_MS, Core, Watermarks
 from stream_bandit.service.broker import Clock, Extent
-from stream_bandit.service.event_feed import EventFeed
+from stream_bandit.service.events import EventFeed
 from stream_bandit.service.feed import Feed
 from stream_bandit.settings import Role
 
@@ -46,9 +44,8 @@ class _Probes:
 class _Confirmation:
     """How far event time is believed. Impressions are forgotten by this time, and that cannot be undone."""
 
-    def __init__(self, join: Join, clock: Clock) -> None:
-        self._join, self._clock = join, clock
-        start = min(join.confirmed, join.clicks_through)
+    def __init__(self, start: int, window_ms: float, clock: Clock) -> None:
+        self._window_ms, self._clock = window_ms, clock
         self._each_second = deque([start], _CONFIRM_S + 1)
         self._noted_at = self._period_began = clock.elapsed_ms()
         # The least that event time has been ahead of the wall clock, in the last whole window and in this one.
@@ -61,7 +58,7 @@ class _Confirmation:
         self._noted_at, wall_time = now, self._clock.now_ms()
         self._each_second.append(event_time)
         self._leads[1] = min(self._leads[1], event_time - wall_time)
-        if now - self._period_began >= self._join.window.ms:
+        if now - self._period_began >= self._window_ms:
             self._period_began, self._leads = now, [self._leads[1], event_time - wall_time]
         # A backlog may race up to the present. A leap past it is a wrong clock, until it has lasted a window.
         self.time = min(*self._each_second, wall_time + max(0, min(self._leads)))
@@ -70,12 +67,13 @@ class _Confirmation:
 class Watermark:
     """Replaced whenever the worker gains shards, since the feeds then go back."""
 
-    def __init__(self, bandit: Bandit, requests: Feed, events: Sequence[EventFeed], clock: Clock) -> None:
-        self._bandit, self._request_feed = bandit, requests
+    def __init__(self, core: Core, requests: Feed, events: Sequence[EventFeed], clock: Clock) -> None:
+        self._core, self._metrics, self._request_feed = core, core.metrics(), requests
         self._requests, self._events = _Probes(requests), {feed: _Probes(feed) for feed in events}
         self._latest_by_shard: dict[int, int] = {}
         self._served_at = clock.elapsed_ms()
-        self._confirmation = _Confirmation(bandit.join, clock)
+        events_through, confirmed, _ = self._metrics.watermarks
+        self._confirmation = _Confirmation(min(events_through, confirmed), core.options().window_s * 1000, clock)
 
     def served(self, latest_by_shard: dict[int, int], now: int) -> None:
         self._latest_by_shard.update(latest_by_shard)
@@ -95,25 +93,24 @@ class Watermark:
         for probes in self._events.values():
             if not (probes.is_current(now) and clicks_drained):
                 proven = probes.passed.event_time if probes.passed else BEFORE_TIME
-                event_time = max(self._bandit.join.clicks_through, min(event_time, proven))
+                event_time = max(self._metrics.watermarks.events, min(event_time, proven))
         # While a feed lags, time otherwise only moves forward, and a wrong clock would never be taken back.
         event_time = min(event_time, self._running_time(now))
-        self._bandit.advance(event_time)
         self._confirmation.note(event_time, now)
-        self._bandit.join.confirmed = self._confirmation.time
-        if self._requests.passed is not None:
-            for feed in self._events:
-                feed.held.release(self._requests.passed.asked_at - HOLD_MS)
+        # An event stops waiting once all requests from up to a minute after its arrival have been answered.
+        passed = self._requests.passed
+        arrivals = passed.asked_at - PENDING_MS if passed else BEFORE_TIME
+        self._core.advance(Watermarks(event_time, self._confirmation.time, arrivals))
 
     def _running_time(self, now: int) -> int:
-        return self._bandit.clock.now + now - self._served_at
+        return self._metrics.now + now - self._served_at
 
     def _event_time(self, now: int) -> int:
         """The requests' own time, which runs on while they are quiet and waits for a shard that is behind."""
-        event_time = self._bandit.clock.now
+        event_time = self._metrics.now
         if self._requests.is_current(now):
             return self._running_time(now)
-        unchanged = self._bandit.join.clicks_through
+        unchanged = self._metrics.watermarks.events
         if not self._requests.waiting:
             passed = self._requests.passed  # Surveys are slow or have stopped, and the last one is all that is known.
             return max(unchanged, event_time - (now - passed.asked_at)) if passed else unchanged

@@ -12,17 +12,18 @@ import numpy as np
 import structlog
 
 from stream_bandit import wire
+from stream_bandit.engine import Metrics
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service import recovery
 from stream_bandit.service.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
-from stream_bandit.service.checkpointer import Checkpointer
+from stream_bandit.service.checkpoint import recovery
+from stream_bandit.service.checkpoint.checkpointer import Checkpointer
+from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.position import Resumption
 from stream_bandit.service.routing import Router
-from stream_bandit.service.surroundings import Surroundings
+from stream_bandit.service.session import Session
 from stream_bandit.service.surveyor import Surveyor
-from stream_bandit.service.tenure import Tenure
 from stream_bandit.settings import Settings
 from stream_bandit.store import Fenced, Rewound, Store, StoreUnavailable
 
@@ -53,9 +54,9 @@ class Worker:
         codec = wire.Codec.from_settings(settings, self._clock.elapsed_ms, self._executor)
         router = Router(settings, broker, self._clock, self.monitor, store, self._executor)
         changes = ModelChanges(self.monitor)
-        self._around = Surroundings(settings, broker, codec, self._clock, self.monitor, changes, router)
-        self._surveyor = Surveyor(self._around, self._executor)
-        self.tenure: Tenure | None = None
+        self._context = WorkerContext(settings, broker, codec, self._clock, self.monitor, changes, router)
+        self._surveyor = Surveyor(self._context, self._executor)
+        self.session: Session | None = None
         self._checkpointer: Checkpointer | None = None
         self._assigned: set[int] = set()
         self._answerable = 0  # shards below this have a partition of the decisions topic
@@ -71,11 +72,11 @@ class Worker:
         try:
             while not stop.is_set():
                 self.step()
-            if self.tenure is not None and not self._store_now():
+            if self.session is not None and not self._store_now():
                 raise StreamBanditError(
                     "Stopped without a last checkpoint. Nothing is lost: the next start replays the decisions topic."
                 )
-            self.monitor.stopping(self.tenure)
+            self.monitor.stopping(self.session)
         except TopicMissing:
             self._store_now()
             raise
@@ -86,18 +87,18 @@ class Worker:
         try:
             if self._must_join:
                 for kind in ("decision", "reply") if self._settings.replies else ("decision",):
-                    self._around.codec.prepare(kind)
+                    self._context.codec.prepare(kind)
                 self._must_join = False
                 self._broker.join(self)
-            self._broker.poll(0 if self.tenure or self._adopting else _WAIT_S)
+            self._broker.poll(0 if self.session or self._adopting else _WAIT_S)
             if self._adopting is None:
                 self._watch_topics()
                 self._keep_up_with_the_store()
             self._continue_adopting()
-            if self.tenure is not None and self._adopting is None:
-                self.tenure.step(_WAIT_S)
-            if self.tenure is not None and self.tenure.blocked:
-                self.monitor.failing("registry", next(iter(self.tenure.blocked.values())).cause)
+            if self.session is not None and self._adopting is None:
+                self.session.step(_WAIT_S)
+            if self.session is not None and self.session.blocked:
+                self.monitor.failing("registry", next(iter(self.session.blocked.values())).cause)
             elif not self._wanted():  # A recovery may need the registry too.
                 self.monitor.working("registry")
         except Fenced as error:
@@ -108,12 +109,20 @@ class Worker:
         if not self._wanted():
             for part in ("recovery", "rebuild", "rewind"):
                 self.monitor.working(part)
-        held = self.tenure.epochs.keys() if self.tenure else set()
-        self.monitor.step(self.tenure, has_its_shards=self._is_member and self._assigned <= held)
+        held = self.session.epochs.keys() if self.session else set()
+        self.monitor.step(self.session, has_its_shards=self._is_member and self._assigned <= held)
+
+    def shards(self) -> list[int]:
+        """Return the shards that this worker is serving."""
+        return sorted(self.session.epochs) if self.session else []
+
+    def metrics(self) -> Metrics | None:
+        """Return a read-only view of the engine, or None while the worker has no shards."""
+        return self.session.metrics if self.session else None
 
     def close(self) -> None:
         self._abandon_recovery()
-        self._end_tenure()
+        self._end_session()
         self._broker.close()
         self._executor.shutdown(wait=False, cancel_futures=True)
 
@@ -126,23 +135,23 @@ class Worker:
             return
         self._assigned -= shards
         self._abandon_recovery()
-        if self.tenure is None or not (owned := shards & self.tenure.epochs.keys()):
+        if self.session is None or not (owned := shards & self.session.epochs.keys()):
             return
         stored = self._store_now()
         log.info("shards_released", shards=sorted(owned), checkpointed=stored)
-        if self.tenure is None or owned == self.tenure.epochs.keys():
-            self._end_tenure()
+        if self.session is None or owned == self.session.epochs.keys():
+            self._end_session()
             return
         if not stored:
             self._doubt("shards were handed over without a checkpoint")
-        self.tenure.release(owned)
+        self.session.release(owned)
 
     def lost(self) -> None:
         log.warning("shards_lost", shards=sorted(self._assigned), cause="The group no longer counts this worker in.")
         self._assigned.clear()
         self._is_member = False
         self._abandon_recovery()
-        self._end_tenure()
+        self._end_session()
 
     def _give_up(self, error: Fenced) -> None:
         log.warning("shards_lost", shards=sorted(self._assigned), cause=str(error))
@@ -150,31 +159,31 @@ class Worker:
         self._is_member = False
         self._must_join = True
         self._abandon_recovery()
-        self._end_tenure()
+        self._end_session()
 
     def _abandon_recovery(self) -> None:
         self._load_abandoned.set()
         if self._adopting is not None:
             self._adopting.close()
             self._adopting = None
-            self._end_tenure()  # It holds only a part of the new shards' state.
+            self._end_session()  # It holds only a part of the new shards' state.
 
-    def _end_tenure(self) -> None:
-        if self.tenure is not None:
-            self.tenure.close()
-        self.tenure = self._checkpointer = None
+    def _end_session(self) -> None:
+        if self.session is not None:
+            self.session.close()
+        self.session = self._checkpointer = None
 
     def _doubt(self, cause: str) -> None:
         """Go on serving, but store nothing more until the state has been rebuilt."""
-        if self.tenure is not None and not self.tenure.doubt:
+        if self.session is not None and not self.session.doubt:
             log.warning("rebuilding", cause=cause)
             self.monitor.failing("rebuild", cause)
-            self.tenure.doubt = cause
+            self.session.doubt = cause
 
     def _rewound(self, error: Rewound) -> None:
         self.monitor.failing("rewind", error)
-        if self.tenure is not None:
-            self.tenure.leasing.void()  # The database may no longer know of this lease, and a rebuild brings another.
+        if self.session is not None:
+            self.session.leases.revoke()  # The database may no longer know of this lease, and a rebuild brings another.
         self._doubt(str(error))
 
     def _store_now(self) -> bool:
@@ -199,18 +208,18 @@ class Worker:
             self.monitor.failing("partitions", f"{topic} has {self._answerable} partitions, but needs {needed}.")
         else:
             self.monitor.working("partitions")
-        if self.tenure is not None and (cause := self.tenure.follow(extents, asked_at)):
+        if self.session is not None and (cause := self.session.follow(extents, asked_at)):
             # Recovery then finds what is missing, and stops unless it was told to skip.
             log.warning("rebuilding", cause=cause)
             self._store_now()
             self._abandon_recovery()
-            self._end_tenure()
+            self._end_session()
 
     def _keep_up_with_the_store(self) -> None:
-        tenure = self.tenure
-        if tenure is not None and tenure.outbox.fault and not tenure.doubt:
-            tenure.leasing.void()  # What another has written may have used the limits.
-            self._doubt(tenure.outbox.fault)
+        session = self.session
+        if session is not None and session.outbox.fault and not session.doubt:
+            session.leases.revoke()  # What another has written may have used the limits.
+            self._doubt(session.outbox.fault)
             self._back_off()
         try:
             if self._checkpointer is not None:
@@ -222,9 +231,9 @@ class Worker:
                 self._finish_loading()
         elif (wanted := self._wanted()) and self._clock.elapsed_ms() >= self._next_load_at:
             self.monitor.failing("recovery", f"Shards {sorted(wanted)} are being recovered.")
-            held, afresh = dict(tenure.epochs) if tenure else {}, tenure is None or bool(tenure.doubt)
+            held, afresh = dict(session.epochs) if session else {}, session is None or bool(session.doubt)
             self._load_abandoned = threading.Event()
-            expected = self._around.model_changes.seen
+            expected = self._context.model_changes.seen
             self._loading = self._executor.submit(
                 recovery.load, self._store, self.name, wanted, held, afresh, expected, self._load_abandoned
             )
@@ -238,7 +247,7 @@ class Worker:
 
     def _wanted(self) -> set[int]:
         """The shards that this worker should serve, and whose state it lacks or doubts."""
-        whole = self.tenure.epochs if self.tenure and not self.tenure.doubt else {}
+        whole = self.session.epochs if self.session and not self.session.doubt else {}
         return {shard for shard in self._assigned if shard < self._answerable and shard not in whole}
 
     def _finish_loading(self) -> None:
@@ -256,7 +265,7 @@ class Worker:
             self._rewound(error)
             return
         self.monitor.working("database")
-        self._around.model_changes.report_lost(loaded.lost_changes)
+        self._context.model_changes.report_lost(loaded.lost_changes)
         # Decisions of this worker's that are still on their way must be in the log before it is read.
         if not self._broker.flush(_HANDOVER_S) or (extents := self._surveyor.survey_now()) is None:
             return
@@ -272,31 +281,31 @@ class Worker:
     def _adopt(self, loaded: recovery.Loaded, resumption: Resumption) -> Generator[None]:
         started = self._clock.elapsed_ms()
         if loaded.evidence is not None:
-            self._end_tenure()
-            tenure = Tenure(self._around, self.name, loaded.server, self._seed(loaded.epochs))
+            self._end_session()
+            session = Session(self._context, self.name, loaded.server, self._seed(loaded.epochs))
             with ExitStack() as unless_finished:
-                unless_finished.callback(tenure.close)
-                yield from recovery.adopt(tenure, loaded, resumption)
+                unless_finished.callback(session.close)
+                yield from recovery.adopt(session, loaded, resumption)
                 unless_finished.pop_all()
-            self.tenure, self._checkpointer = tenure, Checkpointer(tenure, self._store, self._executor)
+            self.session, self._checkpointer = session, Checkpointer(session, self._store, self._executor)
         else:
-            assert self.tenure is not None
-            if self.tenure.follow(resumption.extents, started):
+            assert self.session is not None
+            if self.session.follow(resumption.extents, started):
                 return
-            yield from recovery.adopt(self.tenure, loaded, resumption)
+            yield from recovery.adopt(self.session, loaded, resumption)
         self._adopting = None
         assert self._checkpointer is not None
         # Once offsets have been skipped, the old checkpoint no longer describes what will be in the log.
         if resumption.skipped and not self._store_now():
-            self._end_tenure()
+            self._end_session()
             return
         self._checkpointer.hurry()
         self._next_load_at = 0
         log.info(
             "shards_acquired",
             shards=sorted(loaded.epochs),
-            ads=len(self.tenure.bandit.catalog.ads),
-            open_impressions=len(self.tenure.bandit.join.impressions),
+            ads=len(self.session.metrics.ads),
+            open_impressions=self.session.metrics.open_impressions,
             seconds=(self._clock.elapsed_ms() - started) / 1000,
         )
 

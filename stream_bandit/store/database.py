@@ -12,7 +12,8 @@ from stream_bandit import resources
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.store.tables import VERSION_TABLE, shards
 
-REVISION = "0003"
+REVISION = "0004"
+_ROWS_PER_STATEMENT = 5000
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg", "sqlite": "sqlite"}
 # A dead server or network must show up as an error within seconds. The URL can override each of these.
 _POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "5"}
@@ -34,6 +35,11 @@ _MIGRATION_LOCK = sa.text("SELECT pg_advisory_xact_lock(hashtext('stream-bandit 
 
 class StoreUnavailable(StreamBanditError):
     """The database cannot be used just now. A running worker tries again."""
+
+
+def in_statements(rows: int) -> list[slice]:
+    """Split rows among statements. A transaction is idle while one is built, and the server ends a long idle one."""
+    return [slice(start, start + _ROWS_PER_STATEMENT) for start in range(0, rows, _ROWS_PER_STATEMENT)]
 
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from stream_bandit.columns.bundle import pack, unpack
 from stream_bandit.columns.kernel import Arrays
-from stream_bandit.engine.rules.periods import forget_past
+from stream_bandit.engine import forget_past_periods
 from stream_bandit.evidence import Ledger
 from stream_bandit.store.database import StoreUnavailable, upsert
 from stream_bandit.store.records import Change, News, Rewound
@@ -15,6 +15,7 @@ from stream_bandit.store.tables import deployments, evidence, rows_of
 CHANGES_PER_BASE = 64
 ROLLBACK = "rollback"  # the token of a rollback's change, and of the base that undoes it
 WARM_START = "warm start"  # the token of a warm start's change
+ARCHIVE = "archive"  # The token of a change that frees long-removed ads, or brings them back.
 _MINUTE, _HOUR = 60_000, 3_600_000
 # Up to each age, one base is kept for every so long.
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
@@ -90,8 +91,9 @@ class EvidenceLog:
     def summed(self, seq: int, event_time: int) -> Arrays:
         """The contents of a base at this number."""
         ledger = total(self.through(seq))
-        forget_past(ledger, event_time)
-        return ledger.contents()
+        forget_past_periods(ledger, event_time)
+        ledger.drop_freed()
+        return ledger.save()
 
     def compact(self, seq: int, time: int, contents: Arrays) -> None:
         """Add a base, and delete the changes and older bases that are no longer needed."""

@@ -6,14 +6,16 @@ it in like any other worker's change. Offsets and the books are not involved.
 
 from dataclasses import dataclass
 
+import numpy as np
 import sqlalchemy as sa
 
 from stream_bandit.columns.bundle import unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.evidence import Ledger, rollbacks
+from stream_bandit.evidence import Ledger
 from stream_bandit.evidence.ledger import is_record
-from stream_bandit.store.evidence_log import ROLLBACK, EvidenceLog, total
+from stream_bandit.store.archive import Archive
+from stream_bandit.store.evidence_log import ARCHIVE, ROLLBACK, EvidenceLog, total
 from stream_bandit.store.records import Change
 from stream_bandit.store.tables import evidence, rows_of
 
@@ -39,6 +41,7 @@ class Rollback:
 class History:
     def __init__(self, connection: sa.Connection, deployment: str) -> None:
         self._connection, self._log = connection, EvidenceLog(connection, deployment)
+        self._archive = Archive(connection, deployment)
         self._ours = rows_of(deployment, evidence)
         self._changes = self._ours & ~evidence.c.is_base
 
@@ -59,16 +62,19 @@ class History:
         if (target := earlier[-1]).seq == latest:
             raise InvalidInput("Nothing has been learned since that time, so there is nothing to roll back.")
         everything, change = self._log.through(latest), Ledger()
-        present = total(everything).contents()
+        present = total(everything).save()
         if target.is_base:
-            change.merge(_learned(total(self._log.through(target.seq)).contents(), 1))
+            then = total(self._log.through(target.seq))
+            then.ads.keep(np.flatnonzero(~self._archive.holds(then.ads.keys)))  # An ad that was freed since stays so.
+            then.drop_freed()
+            change.merge(_learned(then.save(), 1))
             change.merge(_learned(present, -1))
         else:
             later = sa.select(evidence.c.data).where(self._changes, evidence.c.seq > target.seq)
-            for data in self._connection.scalars(later):
+            for data in self._connection.scalars(later.where(evidence.c.token != ARCHIVE)):
                 change.merge(_learned(unpack(data)[0], -1))
-        rollbacks.add_span(change, target.time, now_ms)
-        return Rollback(target, everything.latest, present, change.contents())
+        change.add_rollback(target.time, now_ms)
+        return Rollback(target, everything.latest, present, change.save())
 
     def apply(self, rollback: Rollback, now_ms: int) -> None:
         """The caller holds the deployment's lock. The state as of `now_ms` is kept, so that this can be undone."""

@@ -7,21 +7,15 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from stream_bandit import engine
 from stream_bandit.columns.hashing import keys_of
-from stream_bandit.columns.kernel import Arrays
-from stream_bandit.engine import report
+from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
 from stream_bandit.evidence.ledger import IMPRESSIONS, SPEND
-from stream_bandit.store.database import upsert
+from stream_bandit.store.database import in_statements, upsert
 from stream_bandit.store.tables import ads, arms, deployments, rows_of, totals
 
-# The transaction is idle while a statement is being built, and the server ends one that is idle for long.
-_ROWS_PER_STATEMENT = 5000
 _ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure")
-
-
-def _statements(rows: int) -> list[slice]:
-    return [slice(start, start + _ROWS_PER_STATEMENT) for start in range(0, rows, _ROWS_PER_STATEMENT)]
 
 
 class ReadableRows:
@@ -35,7 +29,7 @@ class ReadableRows:
         keys = np.union1d(change.ads.keys, change.books.keys)
         books, learned = change.books.get(keys), change.ads.get(keys)
         counts = books[:, :SPEND].round().astype(np.int64)
-        for part in _statements(len(keys)):
+        for part in in_statements(len(keys)):
             columns = {
                 "ad_key": keys[part].view(np.int64).tolist(),
                 "ad_id": [ad_ids.get(key) for key in keys[part].tolist()],
@@ -52,7 +46,7 @@ class ReadableRows:
 
     def update_catalog(self, changes: dict[str, dict[str, Any] | None], topic_id: str, offset: int) -> None:
         ad_ids = list(changes)
-        for part in _statements(len(ad_ids)):
+        for part in in_statements(len(ad_ids)):
             kept = {ad_id: json.dumps(changes[ad_id]) for ad_id in ad_ids[part] if changes[ad_id] is not None}
             self._upsert(ads, {"ad_id": list(kept), "record": list(kept.values())})
             if removed := [ad_id for ad_id in ad_ids[part] if ad_id not in kept]:
@@ -66,9 +60,11 @@ class ReadableRows:
         rows = self._select(ads, "ad_id", "record")
         return {ad_id: json.loads(record) for ad_id, record in sorted(map(tuple, rows))}, offset or 0
 
-    def ad_ids(self) -> list[str]:
-        """Every ad that was ever served, removed ones too."""
-        return [row.ad_id for row in self._select(arms, "ad_id") if row.ad_id is not None]
+    def ad_ids(self, keys: Array) -> list[str]:
+        """Return the ids of those of these ads that were ever served, whether or not they have been removed."""
+        query = sa.select(arms.c.ad_id).where(self._ours(arms), arms.c.ad_id.is_not(None))
+        parts = (keys[part].view(np.int64).tolist() for part in in_statements(len(keys)))
+        return [ad_id for part in parts for ad_id in self._connection.scalars(query.where(arms.c.ad_key.in_(part)))]
 
     def counts(self) -> dict[str, int]:
         return {row.name: row.value for row in self._select(totals, "name", "value")}
@@ -79,7 +75,7 @@ class ReadableRows:
             name: counts[name] for name in ("forwarded_requests", "unkeyed_requests", "caps_full") if counts.get(name)
         }
         return {
-            **report.totals(counts),
+            **engine.totals(counts),
             **warnings,
             **{name: counts.get(name, 0) for name in ("dead_letters", "tombstones")},
         }
@@ -91,7 +87,7 @@ class ReadableRows:
         nothing = (0,) * len(_ARM_SUMS)
         sums = np.array([by_key.get(key, nothing) for key in keys_of(ad_ids).view(np.int64).tolist()], float)
         sums = sums.reshape(-1, len(_ARM_SUMS))
-        return report.arms(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
+        return engine.arm_rows(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
 
     def _select(self, table: sa.Table, *names: str) -> list[sa.Row[Any]]:
         return list(self._connection.execute(sa.select(*table.c[names]).where(self._ours(table))))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stream_bandit.columns.kernel import Arrays
-from stream_bandit.engine.rules.lease import LeaseClaim
+from stream_bandit.engine import Changes
 from stream_bandit.errors import StreamBanditError
 
 
@@ -54,15 +54,10 @@ class Checkpoint:
     token: str  # unique, so that writing it again after a lost reply changes nothing
     time: int
     shards: list[ShardCheckpoint]
-    state: bytes
-    segments: list[tuple[int, int, bytes]]  # shard, time of its newest impression, data
-    horizon: int  # segments older than this can go
-    evidence: Arrays
-    ad_ids: dict[int, str]  # by key, for the ads in `evidence`
-    counts: dict[str, int]
+    changes: Changes
+    counts: dict[str, int]  # The worker's own, such as dead letters. The engine's are in `changes`.
     catalog: dict[str, dict[str, Any] | None]  # None removes the ad
     catalog_position: tuple[str, int] | None  # topic id and next offset, from the owner of shard 0 only
-    lease_claim: LeaseClaim | None = None
     shard_count: int = 0  # of the whole deployment, since a rewound database may lack some shards' rows
 
 

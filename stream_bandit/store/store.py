@@ -6,11 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 
 from stream_bandit.columns.bundle import pack, unpack
-from stream_bandit.columns.kernel import Arrays
-from stream_bandit.engine import report
+from stream_bandit.columns.hashing import keys_of
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.engine import campaign_keys, lift
+from stream_bandit.store.archive import Archive
 from stream_bandit.store.database import Database, upsert
 from stream_bandit.store.evidence_log import WARM_START, EvidenceLog
 from stream_bandit.store.history import History, State
@@ -75,6 +78,7 @@ class Store:
 
         Raises Fenced if a shard has a new owner, and Rewound if the database has lost anything in `seen`.
         """
+        checkpoint.changes.segments()  # They are built once, and that is too slow for inside the transaction.
         with self._database.transaction(locking=True) as connection:
             server = self._database.identity(connection)
             # The bulk goes first, so that other workers do not wait for it.
@@ -136,9 +140,9 @@ class Store:
             state: bytes | None = connection.scalar(query.order_by(shards.c.checkpointed_at.desc()).limit(1))
             return state
 
-    def ad_ids(self) -> list[str]:
+    def ad_ids(self, keys: Array) -> list[str]:
         with self._database.transaction() as connection:
-            return ReadableRows(connection, self._deployment).ad_ids()
+            return ReadableRows(connection, self._deployment).ad_ids(keys)
 
     def status(self) -> dict[str, Any]:
         columns = shards.c["shard", "owner", "epoch", "requests_offset", "lag", "checkpointed_at"]
@@ -146,8 +150,9 @@ class Store:
             rows = ReadableRows(connection, self._deployment)
             owners = connection.execute(sa.select(*columns).where(self._ours(shards)).order_by(shards.c.shard))
             owned, ads = [dict(row) for row in owners.mappings()], rows.arms()
-            lift = report.lift(rows.counts(), sum(ad["impressions"] for ad in ads))
-            return {"totals": rows.totals(), "ads": ads, "lift": lift, "shards": owned}
+            totals, counts = rows.totals(), rows.counts()
+            over_floor = lift(counts, sum(ad["impressions"] for ad in ads))
+            return {"totals": totals, "ads": ads, "lift": over_floor, "shards": owned}
 
     def totals(self) -> dict[str, int]:
         with self._database.transaction() as connection:
@@ -223,7 +228,7 @@ class Store:
         A lease is stamped with the server that its worker knew. Under any other server it may not be that worker's
         last, so it counts as unknown, and nothing new is granted until its shards have been checkpointed again.
         """
-        if checkpoint.lease_claim is None:
+        if (claim := checkpoint.changes.lease_claim) is None:
             return None
         query = sa.select(*checkpoints.c["token", "lease"]).where(self._ours(checkpoints))
         stored = {row.token: unpack(row.lease) for row in connection.execute(query) if row.lease}
@@ -236,7 +241,7 @@ class Store:
         if seen.server != server:
             others.add(None)  # This worker's own shards may have had an owner whose claim was lost.
         news = EvidenceLog(connection, self._deployment).since(seen.evidence, checkpoint.token)
-        lease = checkpoint.lease_claim.grant(news.parts, news.complete, [known.get(token, {}) for token in others])
+        lease = claim.grant(news.parts, news.complete, [known.get(token, {}) for token in others])
         own = checkpoints.update().where(self._ours(checkpoints), checkpoints.c.token == checkpoint.token)
         connection.execute(own.values(lease=pack(lease, {"server": seen.server})))
         return lease
@@ -247,7 +252,7 @@ class Store:
             log = EvidenceLog(connection, self._deployment)
             if not log.needs_base(latest.seq):
                 return
-            contents = log.summed(latest.seq, checkpoint.horizon)
+            contents = log.summed(latest.seq, checkpoint.changes.horizon)
         with self._database.transaction(locking=True) as connection:
             log = EvidenceLog(connection, self._deployment)
             log.require(latest)
@@ -255,12 +260,14 @@ class Store:
 
     def _add_segments(self, connection: sa.Connection, checkpoint: Checkpoint) -> None:
         insert = upsert(connection, segments).values(deployment=self._deployment, token=checkpoint.token)
-        if rows := [{"shard": shard, "newest": newest, "data": data} for shard, newest, data in checkpoint.segments]:
+        if rows := [
+            {"shard": shard, "newest": newest, "data": data} for shard, newest, data in checkpoint.changes.segments()
+        ]:
             connection.execute(insert.on_conflict_do_nothing(), rows)
 
     def _write(self, connection: sa.Connection, checkpoint: Checkpoint) -> None:
-        token, deployment = checkpoint.token, self._deployment
-        connection.execute(checkpoints.insert().values(deployment=deployment, token=token, state=checkpoint.state))
+        token, deployment, changes = checkpoint.token, self._deployment, checkpoint.changes
+        connection.execute(checkpoints.insert().values(deployment=deployment, token=token, state=changes.worker_state))
         update = shards.update().where(self._ours(shards), shards.c.shard == sa.bindparam("own"))
         connection.execute(
             update.values(checkpoint=token, checkpointed_at=checkpoint.time),
@@ -272,12 +279,19 @@ class Store:
         in_use = sa.select(shards.c.checkpoint).where(self._ours(shards), shards.c.checkpoint.is_not(None))
         connection.execute(checkpoints.delete().where(self._ours(checkpoints), checkpoints.c.token.not_in(in_use)))
         owned = segments.c.shard.in_([own.shard for own in checkpoint.shards])
-        connection.execute(segments.delete().where(self._ours(segments), owned, segments.c.newest < checkpoint.horizon))
+        connection.execute(segments.delete().where(self._ours(segments), owned, segments.c.newest < changes.horizon))
 
-        if any(len(array) for array in checkpoint.evidence.values()):
-            EvidenceLog(connection, deployment).append(token, checkpoint.time, checkpoint.evidence)
+        if any(len(array) for array in changes.evidence.values()):
+            EvidenceLog(connection, deployment).append(token, checkpoint.time, changes.evidence)
         rows = ReadableRows(connection, deployment)
-        rows.add_to_arms(checkpoint.evidence, checkpoint.ad_ids)
-        rows.add_to_totals(checkpoint.counts)
+        rows.add_to_arms(changes.evidence, changes.ad_ids)
+        rows.add_to_totals(changes.counts | checkpoint.counts)
+        archive = Archive(connection, deployment)
+        if changes.freed:
+            archive.free(changes.freed, checkpoint.time)
         if checkpoint.catalog_position is not None:
             rows.update_catalog(checkpoint.catalog, *checkpoint.catalog_position)
+            # No worker is leased a new limit before this one has stored it, so the spend is always back in time.
+            records = [record for record in checkpoint.catalog.values() if record]
+            campaigns = campaign_keys(list({record.get("campaign_id") for record in records} - {None}))
+            archive.restore(np.append(keys_of([record["ad_id"] for record in records]), campaigns), checkpoint.time)

@@ -66,6 +66,15 @@ evidence = _table(
     Column("created_at", BigInteger, nullable=False),
     Column("data", LargeBinary, nullable=False),
 )
+# The rows of the ledger that limits depend on, for ads and campaigns that workers have freed. They go back into the
+# evidence if the ad or campaign returns.
+archive = _table(
+    "archive",
+    Column("key", BigInteger, primary_key=True),
+    Column("tally", Text, primary_key=True),
+    Column("seq", BigInteger, primary_key=True),  # The change that freed the row.
+    Column("sums", Text, nullable=False),  # A JSON list.
+)
 ads = _table("ads", Column("ad_id", Text, primary_key=True), Column("record", Text, nullable=False))
 totals = _table("totals", Column("name", Text, primary_key=True), Column("value", BigInteger, nullable=False))
 arms = _table(

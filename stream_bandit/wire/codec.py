@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from stream_bandit import limits
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import Clicks, Requests
+from stream_bandit.engine import Events, Requests
 from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
 from stream_bandit.wire import bulk, framing, single
@@ -24,7 +24,7 @@ from stream_bandit.wire.resolution import Resolver
 from stream_bandit.wire.schemas import ROLE_OF_KIND, own_schema, read_schema_file
 from stream_bandit.wire.writers import Writers
 
-_Batch = TypeVar("_Batch", Requests, Clicks)
+_Batch = TypeVar("_Batch", Requests, Events)
 _TOO_LARGE = f"the message is larger than {limits.MAX_MESSAGE_BYTES} bytes"
 
 
@@ -125,7 +125,7 @@ class Codec:
     def requests(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Requests]:
         return _usable(self.decode("request", values, now_ms), requests_of)
 
-    def clicks(self, values: Sequence[bytes | None], now_ms: int | None, kind: str = "click") -> tuple[Decoded, Clicks]:
+    def clicks(self, values: Sequence[bytes | None], now_ms: int | None, kind: str = "click") -> tuple[Decoded, Events]:
         """Renders have the same fields, and are read as the kind "render"."""
         return _usable(self.decode(kind, values, now_ms), clicks_of)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_bandit import limits
+from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import Clicks, Requests
-from stream_bandit.engine.inputs import clicks_from, requests_from
+from stream_bandit.columns.key_index import group_equal
+from stream_bandit.engine import REASON_NAMES, DecisionRows, Events, Offer, Requests, events_from, requests_from
 from stream_bandit.wire.schemas import own_schema
 
 _EARLIEST_MS = 10**11  # 1973 as milliseconds, and the year 5138 as seconds
@@ -24,8 +26,28 @@ def requests_of(records: pa.RecordBatch) -> Requests:
     return requests_from(**{name: records.column(name) for name in names})
 
 
-def clicks_of(records: pa.RecordBatch) -> Clicks:
-    return clicks_from(**{name: records.column(name) for name in own_schema("click").fields})
+def clicks_of(records: pa.RecordBatch) -> Events:
+    return events_from(**{name: records.column(name) for name in own_schema("click").fields})
+
+
+def logged_decisions(records: pa.RecordBatch) -> DecisionRows:
+    """Return the answers that decision records hold, for `Core.replay`."""
+    reasons = pc.index_in(records["reason"], pa.array(REASON_NAMES)).fill_null(0).to_numpy().astype(np.int8)
+    bids = records["bid_micros"].fill_null(0).to_numpy().view(np.uint64)
+    price, first = group_equal(mix(mix(bids) + keys_of(records["pricing"])) ^ keys_of(records["campaign_id"]))
+    offers = [Offer(**fields) for fields in records.select(Offer._fields).take(first).to_pylist()]
+    decisions = DecisionRows.logged(records["ad_id"], records["propensity"].to_numpy(), reasons)
+    return decisions._replace(offers=offers, price=price)
+
+
+def answer_columns(decisions: DecisionRows) -> dict[str, Any]:
+    """Return the fields of decision records that the engine decides, for `decision_records`."""
+    columns = {"ad_id": decisions.ad_id, "propensity": decisions.propensity, "reason": REASON_NAMES[decisions.reason]}
+    if len(decisions.price):
+        offers, places = decisions.distinct_offers()
+        for name, values in zip(Offer._fields, zip(*offers, strict=True), strict=True):
+            columns[name] = pa.array(values, own_schema("decision").arrow_types[name]).take(places)
+    return {**columns, "held_back": decisions.held_back} if len(decisions.held_back) else columns
 
 
 def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:

@@ -32,7 +32,7 @@ def test_log_with_almost_no_overlap_warns_and_an_unseen_ad_gets_no_estimate(tmp_
 
 def test_intervals_hold_the_truth_under_a_learning_logger_with_late_clicks(tmp_path):
     policies, held = ["random", "fixed:ad=ad0", "fixed:ad=ad4"], []
-    for seed in range(12):
+    for seed in range(48):
         log = stored(tmp_path, FIVE_ADS.serve("thompson", 6000, seed, floor=0.2, batch=200))
         for found in backtest(log, "--seed", seed, policies=policies)["policies"]:
             estimates = [found[name] for name in ("ips", "snips", "dr", "replay")]

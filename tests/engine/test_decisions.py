@@ -137,3 +137,12 @@ def test_changing_the_returned_arrays_does_not_change_the_engine():
     out.propensity[:] = 9
 
     assert engine.decide("r1", NOON).propensity[0] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng, lambda seed: np.random.default_rng(seed).spawn(1)[0]])
+def test_draws_are_independent_of_a_numpy_generator_with_the_same_seed(generator):
+    engine, rng = engine_with("AB", "random", floor=0.5, seed=7), generator(7)
+
+    out = engine.decide(ids(20_000), NOON)
+
+    assert abs(np.corrcoef(out.reason == "floor", rng.random(20_000))[0, 1]) < 0.03

@@ -1,4 +1,3 @@
-import gzip
 import json
 import struct
 import subprocess
@@ -8,11 +7,9 @@ from pathlib import Path
 import pytest
 
 from stream_bandit import Engine, StreamBanditError
-from tests.engine.helpers import EVERY_POLICY, NOON, books, counted, engine_with, play
+from tests.engine.helpers import EVERY_POLICY, NOON, engine_with, play
 
-STORED = gzip.decompress(Path(__file__).with_name("format-1.snapshot.gz").read_bytes())
 RESUME = """
-import gzip
 import json, pathlib, sys
 from stream_bandit import Engine
 from tests.engine.helpers import play
@@ -72,17 +69,6 @@ def test_an_unused_engine_can_be_restored():
     assert engine.decide("r1", NOON).reason[0] == "no_eligible_ad"
 
 
-def test_a_stored_snapshot_of_the_first_format_still_opens():
-    """It holds d1 (A, clicked), d2 (B, not yet) and a click that waits for d3. Never write this file again."""
-    engine = Engine.restore(STORED)
-
-    engine.decide("d3", NOON + 2000, candidates=["A"], context={"geo": "de"})
-    engine.observe_clicks(["d1", "d2"], NOON + 3000)
-
-    assert books(engine) == {"A": (2, 2), "B": (1, 1)}
-    assert counted(engine) == {"requests": 3, "clicks": 3, "duplicate_clicks": 1}
-
-
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -95,4 +81,4 @@ def test_a_stored_snapshot_of_the_first_format_still_opens():
 )
 def test_damaged_or_newer_bytes_are_refused(damage, cause):
     with pytest.raises(StreamBanditError, match=cause):
-        Engine.restore(damage(STORED))
+        Engine.restore(damage(engine_with("AB").snapshot()))

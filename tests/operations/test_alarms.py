@@ -297,7 +297,7 @@ def test_a_standby_raises_nothing_until_it_loses_the_database(logs):
     site.play(100)
     site.cluster.append_marker("requests", 0)
     site.play(100, per_s=0)
-    assert [process.worker.tenure is None for process in site.processes] == [False, False, True]
+    assert [not process.worker.shards() for process in site.processes] == [False, False, True]
     assert alarms(logs) == []
 
     site.processes = site.processes[2:]

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_bandit import StreamBanditError
-from stream_bandit.engine.report import lift
+from stream_bandit.engine import lift
 from stream_bandit.service.monitoring import metrics
 from stream_bandit.service.monitoring.alarms import ADVICE
 from stream_bandit.service.monitoring.endpoints import Endpoints

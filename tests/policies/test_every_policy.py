@@ -123,7 +123,7 @@ def chances_from_shared_evidence(policy, per_click, per_impression):
         worker = Ledger()
         for column, amounts in ((TRIES, [1e6] * 3), (EXPOSURE, [1e6] * 3), (CLICKS, [1e4, 4e4, 2e4])):
             worker.ads.add(keys, column, np.array(amounts))
-        ledger.merge(worker.take_changes())
+        ledger.merge(worker.save(changes_only=True))
     prices = np.array(per_click, float), np.array(per_impression, float)
     evidence, policy = Evidence(ledger, keys, np.zeros((3, 0), np.uint32), *prices), parse_policy(policy)
     groups = Groups(np.arange(3, dtype=np.int32)[None], np.array([3]), np.zeros((1, 0), np.uint32), *prices, np.ones(1))

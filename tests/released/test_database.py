@@ -16,6 +16,7 @@ A click waits for the request "early".
 import gzip
 import json
 import sqlite3
+import struct
 from contextlib import closing
 from pathlib import Path
 
@@ -32,10 +33,12 @@ def read(name):
     return gzip.decompress((Path(__file__).parent / name).read_bytes()).decode()
 
 
-@pytest.fixture
-def world(tmp_path):
+def reopened(tmp_path, *statements):
     with closing(sqlite3.connect(tmp_path / "state.db")) as connection:
         connection.executescript(read("revision-0002.sql.gz"))
+        for statement in statements:
+            connection.execute(*statement)
+        connection.commit()
     world = Deployment(f"sqlite:///{tmp_path}/state.db", ads="", renders=True, policy="auto")
     saved = json.loads(read("revision-0002.topics.json.gz"))
     for role, topic in saved["topics"].items():
@@ -46,6 +49,12 @@ def world(tmp_path):
                 world.cluster.append(role, partition, value and bytes.fromhex(value), key and bytes.fromhex(key))
     world.clock.elapsed += saved["now"] - world.clock.now_ms()
     world.start()
+    return world
+
+
+@pytest.fixture
+def world(tmp_path):
+    world = reopened(tmp_path)
     world.run()
     with closing(world.store):
         yield world
@@ -152,3 +161,21 @@ def test_the_rollback_holds_and_can_be_undone_and_earlier_states_can_be_reached(
 
     assert learned == [4, 10, 0]
     assert books(world)["shoes"] == (19, 10, 7000)
+
+
+@pytest.mark.parametrize(
+    ("table", "column"), [("checkpoints", "state"), ("shards", "position"), ("segments", "data"), ("evidence", "data")]
+)
+@pytest.mark.parametrize(
+    ("header", "message"), [(struct.pack("<4sII", b"SBND", 2, 0), "damaged"), (b"SBND\xff\0\0\0\0\0\0\0", "Upgrade")]
+)
+def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, table, column, header, message):
+    world = reopened(tmp_path, (f"UPDATE bandit_{table} SET {column} = ?", [header + b"rest"]))
+
+    with pytest.raises(stream_bandit.StreamBanditError, match=message):
+        world.run()
+
+
+def test_a_database_from_a_newer_release_is_refused(tmp_path):
+    with pytest.raises(stream_bandit.StreamBanditError, match="Upgrade stream-bandit"):
+        reopened(tmp_path, ("UPDATE bandit_migrations SET version_num = '9999'",))

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.rules.market import Market
 from benchmarks.rules.referee import Referee
 from stream_bandit import Engine
-from stream_bandit.engine.rules import audiences
+from stream_bandit.engine.rules import targeting
 from tests.engine.helpers import ids
 from tests.rules.helpers import MIDNIGHT, cpm, decide_all, engine_of, served
 from tests.rules.test_against_referee import random_ad, random_batches
@@ -16,7 +16,7 @@ from tests.rules.test_against_referee import random_ad, random_batches
 @pytest.mark.parametrize("table_cells", [1, 10**6])
 @pytest.mark.parametrize("seed", range(3))
 def test_eligible_ads_follow_every_change(seed, table_cells, monkeypatch):
-    monkeypatch.setattr(audiences, "_MOST_CELLS", table_cells)
+    monkeypatch.setattr(targeting, "_MOST_CELLS", table_cells)
     luck, ad_ids, ads = random.Random(seed), list("ABCDEFGHIJKL"), {}
     engine = engine_of(policy="random")
     for batch in random_batches(luck, ad_ids, in_order=True):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from stream_bandit.columns.ragged import Ragged
-from stream_bandit.engine.rules.held_back import HeldBack
+from stream_bandit.engine.rules.rulebook import HeldBack, HeldBackText
 from stream_bandit.errors import InvalidInput
 from tests.rules.helpers import cpm
 from tests.rules.test_workers import deployment_of
@@ -24,12 +24,12 @@ def test_decision_names_the_ads_held_back_in_the_shorter_form(used_up, text):
 def test_what_is_written_is_read_back(share_closed):
     luck = np.random.default_rng(0)
     holdable = luck.permutation(1000)[:700]
-    held_back, closed = HeldBack(holdable, 1000), np.zeros(1000, bool)
+    held_back, closed = HeldBackText(holdable, 1000), np.zeros(1000, bool)
     closed[holdable] = luck.random(700) < share_closed
     own = [luck.choice(holdable, row % 3).tolist() for row in range(20)]
     held = Ragged.from_lengths(np.array([len(row) for row in own]), np.concatenate(own).astype(np.int32))
 
-    offsets, positions = held_back.read(pa.array(held_back.write(closed, held))[5:])
+    offsets, positions = held_back.read(pa.array(held_back.write(HeldBack(closed, held)))[5:])
 
     read = [set(part) for part in np.split(positions, offsets[1:-1])]
     assert read == [{*row, *np.flatnonzero(closed)} for row in own[5:]]
@@ -38,4 +38,4 @@ def test_what_is_written_is_read_back(share_closed):
 @pytest.mark.parametrize("text", ["zz", "xf", "1,,2", "-1", "1,xff"])
 def test_other_text_is_refused(text):
     with pytest.raises(InvalidInput, match="held_back"):
-        HeldBack(np.arange(8), 8).read(pa.array([text]))
+        HeldBackText(np.arange(8), 8).read(pa.array([text]))

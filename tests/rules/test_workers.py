@@ -194,13 +194,13 @@ def test_new_or_lowered_limit_counts_what_other_workers_have_not_stored(before):
     deployment.run(8)
     slow, quick = deployment.processes
     for _ in range(40):
-        deployment.request(*slow.worker.tenure.epochs)
+        deployment.request(*slow.worker.shards())
     slow.step()
     deployment.put_ad(**cpm("A", 1000, max_impressions=50))
     for _ in range(8):
         deployment.clock.elapsed += 250
         for _ in range(20):
-            deployment.request(*quick.worker.tenure.epochs)
+            deployment.request(*quick.worker.shards())
         quick.step()
     for number in range(200):
         deployment.request(number % 2)
@@ -225,7 +225,7 @@ def test_frozen_worker_wakes_without_the_lease_that_was_given_away():
     deployment = deployment_of(cpm("A", 1000, max_impressions=100), workers=2)
     deployment.run(8)
     frozen = deployment.processes[0]
-    [its_shard] = frozen.worker.tenure.epochs
+    [its_shard] = frozen.worker.shards()
     deployment.kill(frozen)
     deployment.run(8)
     for _ in range(150):

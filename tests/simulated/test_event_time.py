@@ -34,7 +34,7 @@ def test_a_clock_that_stays_ahead_is_believed_in_the_end():
             world.request(time=world.clock.now_ms() + 9 * HOUR)
         world.run(2, step_ms=1000)
 
-    kept = len(world.processes[0].worker.tenure.bandit.join.impressions)
+    kept = world.processes[0].worker.metrics().open_impressions
     assert kept < 2000  # The window and its grace hold 1,800.
 
 

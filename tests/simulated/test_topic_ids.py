@@ -31,13 +31,13 @@ def on_old_brokers():
 
 def test_a_running_worker_keeps_its_state_while_old_and_new_brokers_answer_in_turn(on_old_brokers):
     [process] = on_old_brokers.processes
-    tenure = process.worker.tenure
+    engine = process.worker.metrics()
 
     for id_of in (str, lambda role: ZERO_ID, str):
         give_ids(on_old_brokers, id_of)
         serve_one(on_old_brokers)
 
-    assert process.worker.tenure is tenure
+    assert process.worker.metrics() is engine
 
 
 def test_a_checkpoint_with_zero_ids_opens_after_the_upgrade_and_then_notices_a_new_topic(on_old_brokers):

@@ -367,7 +367,7 @@ def test_a_long_recovery_polls_the_group_and_stays_alive_throughout(logs):
     polled_at, poll = [], process.broker.poll
     process.broker.poll = lambda timeout_s: (polled_at.append(world.clock.elapsed), poll(timeout_s))
 
-    while process.worker.tenure is None:
+    while not process.worker.shards():
         assert process.worker.monitor.why_not_alive() is None
         assert process.worker.monitor.why_not_ready() is not None
         process.step()
@@ -398,7 +398,7 @@ def test_a_shard_that_is_revoked_in_the_middle_of_a_recovery_is_handed_over():
     world.start()
     world.run(30)
 
-    assert [len(process.worker.tenure.epochs) for process in world.processes] == [1, 1]
+    assert [len(process.worker.shards()) for process in world.processes] == [1, 1]
     world.check()
 
 

@@ -16,6 +16,7 @@ from alembic.migration import MigrationContext
 
 from stream_bandit import StreamBanditError
 from stream_bandit.columns.hashing import keys_of
+from stream_bandit.engine import Changes
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
 from stream_bandit.store import (
     Change,
@@ -27,7 +28,6 @@ from stream_bandit.store import (
     Store,
     StoreUnavailable,
     evidence_log,
-    readable,
     tables,
 )
 from stream_bandit.store import database as connections
@@ -57,25 +57,18 @@ def sql(url):
     engine.dispose()
 
 
-def checkpoint(shards, shown=10, time=1000, horizon=0, **changes):
+def checkpoint(shards, shown=10, time=1000, horizon=0, evidence=None, ad_ids=None, lease_claim=None, **fields):
     ledger, key = Ledger(), keys_of([AD])
     for column, amount in ((TRIES, shown), (CLICKS, 2), (EXPOSURE, 8)):
         ledger.ads.add(key, column, np.array([float(amount)]))
     ledger.books.merge(key, np.array([[shown, 2.0, 0.0]]), shared=False)
-    fields = {
-        "token": uuid4().hex,
-        "time": time,
-        "shards": [ShardCheckpoint(shard, b"position", shown, 0) for shard in shards],
-        "state": b"state",
-        "segments": [(shard, time, f"segment {time}".encode()) for shard in shards],
-        "horizon": horizon,
-        "evidence": ledger.take_changes(),
-        "ad_ids": {int(key[0]): AD},
-        "counts": {"requests": shown},
-        "catalog": {},
-        "catalog_position": None,
-    }
-    return Checkpoint(**fields | changes)
+    segments = [(shard, time, f"segment {time}".encode()) for shard in shards]
+    evidence, ad_ids = evidence or ledger.save(), ad_ids or {int(key[0]): AD}
+    changes = Changes(
+        evidence, ad_ids, {"requests": shown}, b"state", lambda: segments, horizon, {}, lease_claim, False
+    )
+    positions = [ShardCheckpoint(shard, b"position", shown, 0) for shard in shards]
+    return replace(Checkpoint(uuid4().hex, time, positions, changes, {}, {}, None), **fields)
 
 
 class Owner:
@@ -142,7 +135,7 @@ def test_a_writer_hears_of_others_evidence_but_not_its_own(store):
 def test_tables_stop_growing_and_lose_no_evidence(store, sql, prefix, monkeypatch):
     monkeypatch.setattr(evidence_log, "CHANGES_PER_BASE", 4)
     owner, behind = Owner(store, [0]), Owner(store, [1])
-    behind.save(shown=0, segments=[])
+    behind.save(shown=0, horizon=2000)
 
     sizes = []
     for seq in range(40):
@@ -190,13 +183,13 @@ def test_a_database_without_tables_says_to_run_init(tmp_path):
 
 
 def test_a_catalog_that_takes_many_statements_is_stored_whole(store, monkeypatch):
-    monkeypatch.setattr(readable, "_ROWS_PER_STATEMENT", 7)
+    monkeypatch.setattr(connections, "_ROWS_PER_STATEMENT", 7)
     ad_ids = [f"ad-{number:02}" for number in range(50)]
     ledger, keys, owner = Ledger(), keys_of(ad_ids), Owner(store, [0])
     ledger.books.merge(keys, np.column_stack([np.arange(1.0, 51), np.zeros((50, 2))]), shared=False)
     names, catalog = dict(zip(keys.tolist(), ad_ids, strict=True)), {ad_id: {"ad_id": ad_id} for ad_id in ad_ids}
 
-    owner.save(evidence=ledger.take_changes(), ad_ids=names, catalog=catalog, catalog_position=("topic", 50))
+    owner.save(evidence=ledger.save(), ad_ids=names, catalog=catalog, catalog_position=("topic", 50))
     shown = [(ad["ad_id"], ad["impressions"]) for ad in store.status()["ads"]]
     owner.save(catalog=dict.fromkeys(ad_ids[:30]), catalog_position=("topic", 80))
 

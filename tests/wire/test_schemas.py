@@ -4,7 +4,7 @@ import avro.schema
 import pytest
 from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibilityType
 
-from stream_bandit.engine.ad import Ad
+from stream_bandit.engine import Ad
 from tests.wire.producers import SCHEMAS, published
 
 CURRENT = sorted(SCHEMAS.glob("*.avsc"))

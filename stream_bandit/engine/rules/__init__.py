@@ -1,1 +1,1 @@
-"""The contracts an ad business keeps: where and when an ad may run, what it earns, and when it must stop."""
+"""Which ads a request may be shown: targeting, flights, frequency caps, budgets and pacing."""

@@ -1,5 +1,8 @@
 """Frequency caps: which capped ads each user was given lately, exactly, over a sliding window."""
 
+from collections.abc import Collection
+from typing import Final
+
 import numpy as np
 
 from stream_bandit import limits
@@ -8,13 +11,14 @@ from stream_bandit.columns.hashing import MISSING, mix
 from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.key_index import group_equal
 from stream_bandit.columns.ragged import Ragged
-from stream_bandit.engine.batches import Requests
-from stream_bandit.engine.catalog import Catalog
+from stream_bandit.engine.batches import DecisionRows, Requests
+from stream_bandit.engine.catalog.catalog import Catalog
+from stream_bandit.engine.state import State, Table, UnsavedRows
 
 _COLUMNS = {"key": np.uint64, "time": np.int64, "window_s": np.int32, "ad": np.int32, "shard": np.int16}
-_GRACE_MS = 600_000  # for requests that arrive out of order
+_GRACE_MS = 600_000  # Rows are kept this long past their window, for requests that arrive out of order.
 _FIRST_SWEEP = 65_536
-_WITNESSES = 10  # One sighting in this many must be dated as late as a time before anything is forgotten by it.
+_CONFIRMING_SHARE = 0.1  # This share of the rows must be dated as late as a time before it expires any.
 
 
 @kernel
@@ -55,7 +59,7 @@ def _may_fill(
     for at, ad in enumerate(ads):
         if rules[ad, 1] == 0 or users[at] == MISSING or last[user[at]] == at:
             continue
-        # At any time, since the user's later requests each have a window of their own.
+        # Count impressions from any time, since each of the user's later requests has a window of its own.
         row = newest_in_chain(heads, dropped, len(keys), users[at]) if first[pair[at]] == at else -1
         while row >= 0:
             count[pair[at]] += keys[row] == users[at] and seen_ads[row] == ad
@@ -65,62 +69,88 @@ def _may_fill(
     return fills
 
 
-def needed_until(sightings: Arrays) -> Array:
-    until: Array = sightings["time"] + 1000 * sightings["window_s"].astype(np.int64) + _GRACE_MS
+def _needed_until(rows: Arrays) -> Array:
+    until: Array = rows["time"] + 1000 * rows["window_s"].astype(np.int64) + _GRACE_MS
     return until
 
 
-class Sightings:
+class FrequencyLog:
     """A row for each time that a capped ad went to a known user."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    scope: Final = "per_shard"
+
+    def __init__(self, catalog: Catalog, takes_checkpoints: bool) -> None:
+        self._catalog, self._unsaved = catalog, UnsavedRows(takes_checkpoints, _needed_until)
         self._rows = KeyedFifo(_COLUMNS)
-        self.sweep_at, self.swept = _FIRST_SWEEP, 0
-        self._zeros = np.zeros(0, np.int64)  # by slot, for the kernel to count in
+        self._sweep_at_size, self._swept_at = _FIRST_SWEEP, 0
+        self._zeros = np.zeros(0, np.int64)  # The kernel counts in this, by ad index, and leaves it zero.
 
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def ads(self) -> Array:
+        return self._rows["ad"]
+
     def reached(self, requests: Requests) -> Ragged:
-        """For each request, the slots of the ads whose cap its user has reached."""
+        """Return for each request the ad indexes whose cap its user has reached."""
         if len(self._zeros) < len(self._catalog.caps):
             self._zeros = np.zeros(len(self._catalog.caps), np.int64)
         seen = self._rows["ad"], self._rows["time"], self._zeros
         return Ragged(*_reached(self._rows.chains(), seen, self._catalog.caps, requests.user, requests.time))
 
     def may_fill(self, users: Array, ads: Array) -> Array:
-        """Which of these draws, after those before it, could hold its ad back from its user's later requests."""
+        """Return which draws, counting those before them, could hold their ad back from that user's later requests."""
         return _may_fill(self._rows.chains(), self._rows["ad"], self._catalog.caps, users, ads)
 
-    def note(self, users: Array, times: Array, shards: Array, ads: Array) -> Arrays:
-        """Remember those of these decisions that count toward a cap, and return them."""
-        window_s = self._catalog.caps[:, 1][ads]
-        decided = {"key": users, "time": times, "window_s": window_s.astype(np.int32), "ad": ads, "shard": shards}
-        counts = (window_s > 0) & (users != MISSING)
-        sightings = decided if counts.all() else take(decided, counts)
-        self.append(sightings)
-        return sightings
-
-    def append(self, sightings: Arrays) -> None:
-        self._rows.append(len(sightings["key"]), sightings)
+    def record(self, requests: Requests, decisions: DecisionRows) -> None:
+        """Remember those of these decisions that count toward a cap."""
+        window_s, of = self._catalog.caps[:, 1][decisions.ad].astype(np.int32), decisions.request
+        counts = (window_s > 0) & (requests.user[of] != MISSING)
+        if len(of := of[counts]):
+            rows = {"key": requests.user[of], "time": requests.time[of], "shard": requests.shard[of]}
+            rows |= {"window_s": window_s[counts], "ad": decisions.ad[counts]}
+            self._rows.append(len(of), rows)
+            self._unsaved.add(rows)
 
     def make_room(self, count: int, now: int) -> bool:
-        """Forget what no window holds any longer. False if memory is full all the same."""
-        full = len(self) + count > limits.MAX_SIGHTINGS
-        if len(self) >= self.sweep_at or (full and abs(now - self.swept) > _GRACE_MS):
-            self.swept, times = now, self._rows["time"]
-            # A long burst of wrong clocks can carry `now` away. A full memory gains no witnesses, though.
-            if not full:
-                now = min(now, int(np.quantile(times, 1 - 1 / _WITNESSES, method="lower")))
-            self.keep(needed_until(self.contents()) > now)
-            self.sweep_at = max(_FIRST_SWEEP, len(self) * 3 // 2)
+        """Forget what no window holds any longer, and return whether there is room for so many more rows."""
+        is_full = len(self) + count > limits.MAX_SIGHTINGS
+        if len(self) >= self._sweep_at_size or (is_full and abs(now - self._swept_at) > _GRACE_MS):
+            self._swept_at = now
+            # A long burst of wrong clocks can carry `now` away, so enough rows must be dated that late too. A full
+            # log takes no new rows, and so cannot wait for that.
+            if not is_full:
+                now = min(now, int(np.quantile(self._rows["time"], 1 - _CONFIRMING_SHARE, method="lower")))
+            self._keep(_needed_until(self._contents()) > now)
+            self._sweep_at_size = max(_FIRST_SWEEP, len(self) * 3 // 2)
         return len(self) + count <= limits.MAX_SIGHTINGS
 
-    def contents(self) -> Arrays:
+    def expire_unsaved(self, horizon: int) -> None:
+        self._unsaved.expire(horizon)
+
+    def sweep(self, now: int) -> None:
+        """Forget old rows now, however few there are, so that they do not keep removed ads in memory."""
+        if len(self):
+            self._sweep_at_size = 0
+            self.make_room(0, now)
+
+    def keep_shards(self, shards: Collection[int]) -> None:
+        self._keep(np.isin(self._rows["shard"], list(shards)))
+
+    def save(self, changes_only: bool) -> State:
+        if changes_only:
+            return {"rows": self._unsaved.take()}
+        return {"rows": Table([self._contents()]), "sweeps": [self._sweep_at_size, self._swept_at]}
+
+    def load(self, state: State) -> None:
+        self._sweep_at_size, self._swept_at = state.get("sweeps", (self._sweep_at_size, self._swept_at))
+        if rows := state.get("rows"):
+            self._rows.append(len(rows["key"]), rows)
+
+    def _contents(self) -> Arrays:
         return {name: self._rows[name] for name in _COLUMNS}
 
-    def keep(self, wanted: Array) -> None:
-        kept = take(self.contents(), wanted)
-        self._rows = KeyedFifo(_COLUMNS)
-        self.append(kept)
+    def _keep(self, wanted: Array) -> None:
+        kept, self._rows = take(self._contents(), wanted), KeyedFifo(_COLUMNS)
+        self._rows.append(len(kept["key"]), kept)

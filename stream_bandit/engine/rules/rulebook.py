@@ -1,20 +1,33 @@
 """The rules of one version of the catalog, as arrays over its active ads."""
 
+from typing import NamedTuple
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Requests
-from stream_bandit.engine.catalog import Catalog
-from stream_bandit.engine.eligibility import Eligibility
-from stream_bandit.engine.rules.audiences import Audiences
+from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.rules.budgets import Budgets
-from stream_bandit.engine.rules.held_back import HeldBack
+from stream_bandit.engine.rules.eligibility import Eligibility
 from stream_bandit.engine.rules.targeting import Targeting
+from stream_bandit.errors import InvalidInput
+
+_HELD_BACK_FORM = r"^((x([0-9a-f]{2})+|\d{1,9})(,\d{1,9})*)?$"
+
+
+class HeldBack(NamedTuple):
+    """The ads that limits, pacing or caps keep out of a batch. Unlike targeting, these depend on history."""
+
+    closed: Array  # [active ads] Whether the ad is held back from every request.
+    by_request: Ragged  # The active indexes held back from each request alone.
 
 
 @kernel
 def _joined(first: Ragged, second: Ragged) -> tuple[Array, Array]:
+    """Return each row of `first` followed by the same row of `second`."""
     offsets = first.offsets + second.offsets
     values = np.empty(offsets[-1], np.int32)
     for row in range(len(offsets) - 1):
@@ -26,22 +39,76 @@ def _joined(first: Ragged, second: Ragged) -> tuple[Array, Array]:
 
 
 class Rulebook:
-    def __init__(self, catalog: Catalog, position_of_slot: Array, paid: Array) -> None:
-        slots = np.flatnonzero(position_of_slot >= 0)
-        self.audiences = Audiences(Targeting(catalog.stated, slots, position_of_slot), paid)
-        self.budgets = Budgets(catalog, slots)
-        self.capped = catalog.caps[slots, 1] > 0
-        self.has_caps = bool(self.capped.any())
-        by_id = position_of_slot[catalog.stated.in_id_order]
-        holdable = np.append(self.capped | (self.budgets.limited_at >= 0), False)
-        self.held_back = HeldBack(by_id[holdable[by_id]], len(slots))
-        self._none_closed = np.zeros(len(slots), bool)
+    def __init__(self, catalog: Catalog, active_index: Array, is_paid: Array) -> None:
+        indexes = np.flatnonzero(active_index >= 0)
+        self.targeting = Targeting(catalog.rules, indexes, active_index, is_paid)
+        self.budgets = Budgets(catalog, indexes)
+        self.is_capped = catalog.caps[indexes, 1] > 0
+        self.has_caps = bool(self.is_capped.any())
+        self.none_closed = np.zeros(len(indexes), bool)
+        by_id = active_index[catalog.rules.in_id_order]
+        is_holdable = np.append(self.is_capped | (self.budgets.limited_index >= 0), False)
+        self.held_back_text = HeldBackText(by_id[is_holdable[by_id]], len(indexes))
 
-    def narrow(
-        self, eligibility: Eligibility, requests: Requests, closed: Array | None, held: Ragged | None
-    ) -> Eligibility:
-        """Apply the rules. `closed` ads are held back from every request, and `held` ones from one each."""
-        if held is not None and len(held.values):
-            offsets, exclude = _joined(Ragged(eligibility.exclude_offsets, eligibility.exclude), held)
+    def narrow(self, eligibility: Eligibility, requests: Requests, held_back: HeldBack | None) -> Eligibility:
+        """Apply the rules to what the requests themselves allow."""
+        if held_back and len(held_back.by_request.values):
+            offsets, exclude = _joined(Ragged(eligibility.exclude_offsets, eligibility.exclude), held_back.by_request)
             eligibility = eligibility._replace(exclude_offsets=offsets, exclude=exclude)
-        return self.audiences.narrow(eligibility, requests, self._none_closed if closed is None else closed)
+        return self.targeting.narrow(eligibility, requests, held_back.closed if held_back else self.none_closed)
+
+
+class HeldBackText:
+    """Writes and reads a decision's `held_back` field.
+
+    The active ads that have a limit or cap are numbered from 0 in order of id. The text is a list of those numbers,
+    split by commas. Where that is shorter, its first item is "x" and a bitmap in hexadecimal, lowest bit first.
+    """
+
+    def __init__(self, holdable: Array, ads: int) -> None:
+        """`holdable` gives the active index for each number, and `ads` is how many ads are active."""
+        self.holdable = holdable.astype(np.int32)
+        self._number = np.full(ads, -1)
+        self._number[holdable] = np.arange(len(holdable))
+        self._last = b"", ""
+
+    def write(self, held_back: HeldBack) -> Array:
+        """Return the text for each request."""
+        common, held = self._common(held_back.closed), held_back.by_request
+        texts = np.empty(len(held.offsets) - 1, object)
+        texts.fill(common)
+        if len(held.values):
+            active = held.values >= 0
+            rows, starts = np.unique(held.row_of_value[active], return_index=True)
+            numbers = pa.array(self._number[held.values[active]]).cast(pa.string())
+            own = pc.binary_join(pa.ListArray.from_arrays(np.append(starts, len(numbers)), numbers), ",")
+            texts[rows] = (common and f"{common},") + own.to_numpy(zero_copy_only=False)
+        return texts
+
+    def _common(self, closed: Array) -> str:
+        if (key := closed.tobytes()) != self._last[0]:
+            flags = closed[self.holdable]
+            numbers, bitmap = flags.nonzero()[0], "x" + np.packbits(flags, bitorder="little").tobytes().hex()
+            is_few = len(numbers) * (len(str(len(flags))) + 1) <= len(bitmap)
+            self._last = key, ",".join(map(str, numbers.tolist())) if is_few else bitmap
+        return self._last[1]
+
+    def read(self, texts: pa.Array) -> Ragged:
+        """Return the active indexes that each text names. A number that no ad has holds nothing back."""
+        texts = texts.fill_null("")
+        if not pc.all(pc.match_substring_regex(texts, _HELD_BACK_FORM), min_count=0).as_py():
+            raise InvalidInput("A decision's held_back is not a list of numbers, with or without a bitmap first.")
+        lists = pc.split_pattern(texts, ",")
+        items = lists.flatten().dictionary_encode()
+        numbers = [self._numbers(item) for item in items.dictionary.to_pylist()]
+        lengths = np.array([len(part) for part in numbers], np.int64)
+        distinct = Ragged.from_lengths(lengths, self.holdable[np.concatenate([lengths[:0], *numbers])])
+        by_item = distinct.take(items.indices.to_numpy().astype(np.int64))
+        offsets = lists.offsets.to_numpy()
+        return Ragged(by_item.offsets[offsets - offsets[0]], by_item.values)
+
+    def _numbers(self, item: str) -> Array:
+        numbers = np.array([int(item)] if item.isdigit() else [], np.int64)
+        if item.startswith("x"):
+            numbers = np.unpackbits(np.frombuffer(bytes.fromhex(item[1:]), np.uint8), bitorder="little").nonzero()[0]
+        return numbers[numbers < len(self.holdable)]

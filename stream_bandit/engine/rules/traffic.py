@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.rules.days import Days, Hour
-from stream_bandit.engine.rules.periods import TRAFFIC
+from stream_bandit.engine.periods import TRAFFIC, Calendar, Hour
 from stream_bandit.evidence import Ledger
+from stream_bandit.evidence.ledger import ONLY_ROW
 
-_SLICES = TRAFFIC.width  # of a day
-_ONLY_ROW = np.ones(1, np.uint64)
+_SLICES = TRAFFIC.width  # A day is cut into this many slices.
 _DAYS_BACK = 7
-_TRICKLE = 1 / 50  # of the busiest slice. Less is a test or a wrong clock, and does not show that counting had begun.
+# A slice with less than this share of the busiest is a test or a wrong clock, not a sign that counting had begun.
+_TRICKLE = 1 / 50
 
 # Slices that have never been seen are filled in by a Gaussian process on the logarithm of the count. It expects a
 # free level, waves of 24, 12, 8 and 6 hours with these standard deviations, and noise.
@@ -20,7 +20,7 @@ _WAVES = np.array([10, 0.5, 0.2, 0.1, 0.05])
 _NOISE = 0.05
 _APART = 2 * np.pi * np.subtract.outer(np.arange(_SLICES), np.arange(_SLICES)) / _SLICES
 _COVARIANCE = np.cos(_APART[..., None] * np.arange(len(_WAVES))) @ _WAVES**2
-_MOST_SURPRISE = 3  # times the highest or lowest count that was seen
+_MOST_SURPRISE = 3  # A guess stays within this factor of the counts that were seen.
 
 
 def _slice_of(time: Any, hour: Hour) -> Any:
@@ -28,18 +28,18 @@ def _slice_of(time: Any, hour: Hour) -> Any:
 
 
 class Traffic:
-    """It counts whether or not any ad has rules, so that a first budget finds the curve already learned."""
+    """Requests are counted whether or not any ad has rules, so that a first budget finds the curve already learned."""
 
-    def __init__(self, ledger: Ledger, days: Days) -> None:
-        self._ledger, self._days = ledger, days
+    def __init__(self, ledger: Ledger, calendar: Calendar) -> None:
+        self._ledger, self._calendar = ledger, calendar
         self._forecast: tuple[bytes, Array] = b"", np.ones(_SLICES)
 
     def count(self, times: Array) -> None:
-        """A batch that begins and ends in one slice counts there. Any other counts only on the day of its middle."""
-        hour = self._days.hour_at(times.item(len(times) // 2))
+        """Count requests with these times. Those that are not on the same day as the middle one are left out."""
+        hour = self._calendar.hour_at(times.item(len(times) // 2))
         tally = TRAFFIC.tally(self._ledger, hour.day)
         if not len(tally.index):
-            tally.rows(_ONLY_ROW)
+            tally.rows(ONLY_ROW)
         first, last = _slice_of(times.item(0), hour), _slice_of(times.item(-1), hour)
         if 0 <= first == last < _SLICES:
             tally.sums[0, first] += len(times)
@@ -48,8 +48,8 @@ class Traffic:
             tally.sums[0] += np.bincount(_slice_of(times, hour), minlength=_SLICES)
 
     def curve(self, hour: Hour) -> tuple[Array, Array]:
-        """Times through the day, and the share of its requests expected by each, as known when the hour began."""
-        days = [TRAFFIC.get(self._ledger, day, _ONLY_ROW)[0] for day in range(hour.day - _DAYS_BACK, hour.day + 1)]
+        """Return times through the day, and the share of requests expected by each, as known when the hour began."""
+        days = [TRAFFIC.get(self._ledger, day, ONLY_ROW)[0] for day in range(hour.day - _DAYS_BACK, hour.day + 1)]
         counts = np.concatenate(days)[: _DAYS_BACK * _SLICES + _slice_of(hour.start, hour)]
         if counts.tobytes() != self._forecast[0]:
             self._forecast = counts.tobytes(), np.append(0, np.cumsum(forecast(counts)))
@@ -57,7 +57,7 @@ class Traffic:
 
 
 def forecast(counts: Array) -> Array:
-    """Each slice's share of a day, from the counts of all slices since some midnight. Even if nothing is known."""
+    """Return each slice's share of a day, from the counts since some midnight. With no counts, shares are equal."""
     day, slices = np.divmod(np.arange(len(counts)), _SLICES)
     busy = counts > counts.max(initial=0) * _TRICKLE
     # Counting began partway through the first busy slice.

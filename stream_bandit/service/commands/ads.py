@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import closing
 
-from stream_bandit.engine.ad import Ad, parse_ad
+from stream_bandit.engine import Ad, parse_ad
 from stream_bandit.service.catalog_changes import changes_in
 from stream_bandit.service.commands.publisher import Publisher
 from stream_bandit.service.commands.reader import TopicReader

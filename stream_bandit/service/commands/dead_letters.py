@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stream_bandit.engine.ad import parse_ad
+from stream_bandit.engine import parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.service.broker import SystemClock
 from stream_bandit.service.commands.publisher import Publisher

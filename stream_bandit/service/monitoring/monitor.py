@@ -5,29 +5,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from prometheus_client.core import Metric
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import Choices
+from stream_bandit.engine import Metrics
 from stream_bandit.service.broker import Clock, Extent
+from stream_bandit.service.feed import Feed
 from stream_bandit.service.logs import log
 from stream_bandit.service.monitoring.alarms import Alarms, Verdict
-from stream_bandit.service.monitoring.click_watch import ClickWatch
 from stream_bandit.service.monitoring.metrics import metrics_of
 from stream_bandit.service.monitoring.orphans import OrphanCounter
 from stream_bandit.service.monitoring.outages import KINDS, Outages
 from stream_bandit.service.monitoring.peers import Agreement, CheckIns
 from stream_bandit.service.monitoring.progress import FeedProgress, ShardProgress
 from stream_bandit.service.monitoring.summary import Leaders, summary_of
-from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, SHOWN, Vitals
+from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, Vitals
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store, StoreUnavailable
-
-if TYPE_CHECKING:
-    from stream_bandit.service.tenure import Tenure
 
 _READING_MS = 1000
 _STALLED_MS = 10_000
@@ -38,13 +35,25 @@ _FEEDS: tuple[Role, ...] = ("requests", "clicks", "renders", "catalog")
 _OUTCOMES = {"credited": "clicks", **{name: f"{name}_clicks" for name in ("duplicate", "late", "mismatched")}}
 
 
-class _Watch:
-    """What is followed for as long as one tenure lasts."""
+class Observed(Protocol):
+    """What the monitor reads of a session. It changes none of it."""
 
-    def __init__(self, tenure: "Tenure") -> None:
-        self.tenure = tenure
-        self.clicks, self.leaders = ClickWatch(tenure.bandit), Leaders(tenure.bandit)
+    metrics: Metrics
+    counts: Counter[str]
+    epochs: dict[int, int]
+    extents: dict[Role, Extent]
+
+    @property
+    def feeds(self) -> dict[Role, Feed]: ...
+
+
+class _Watch:
+    """What is followed for as long as one session lasts."""
+
+    def __init__(self, session: Observed) -> None:
+        self.session, self.leaders = session, Leaders(session.metrics)
         self.counts: Counter[str] = Counter()
+        self.learning_paused = False
 
 
 class Monitor:
@@ -70,8 +79,8 @@ class Monitor:
         self._agreement = Agreement(settings.window_s)
         self._check_in_failed = False
 
-    def answered(self, choices: Choices, latency_ms: Array) -> None:
-        self._counts.update(dict(zip(REASONS, np.bincount(choices.reason).tolist(), strict=False)))
+    def answered(self, reasons: Array, latency_ms: Array) -> None:
+        self._counts.update(dict(zip(REASONS, np.bincount(reasons).tolist(), strict=False)))
         self._latencies += np.bincount(np.searchsorted(LATENCY_BOUNDS_MS, latency_ms), minlength=len(self._latencies))
         self._counts["latency_ms"] += int(np.maximum(latency_ms, 0).sum())
         self._counts["slow"] += int(np.count_nonzero(latency_ms > self._slow_ms))
@@ -129,20 +138,20 @@ class Monitor:
         if trouble := self._stalled(_STUCK_MS):
             self._alarms.apply({"loop_stuck": (True, {"detail": trouble})}, self._clock.elapsed_ms())
 
-    def step(self, tenure: "Tenure | None", has_its_shards: bool) -> None:
+    def step(self, session: Observed | None, has_its_shards: bool) -> None:
         self._stepped_at, self._has_its_shards = self._clock.elapsed_ms(), has_its_shards
         self._alarms.apply({**self._outages.verdicts(self._stepped_at), "loop_stuck": (False, {})}, self._stepped_at)
         if self._stepped_at - self._summarised.at_ms >= self._settings.summary_s * 1000:
-            self.summarise(tenure)
+            self.summarise(session)
         elif self._stepped_at - self._vitals.at_ms >= _READING_MS:
-            self._read(tenure)
+            self._read(session)
 
-    def summarise(self, tenure: "Tenure | None") -> None:
-        self._read(tenure)
+    def summarise(self, session: Observed | None) -> None:
+        self._read(session)
         self._alarms.review(self._vitals)
         log.info(
             "summary",
-            shards=sorted(tenure.epochs) if tenure else [],
+            shards=sorted(session.epochs) if session else [],
             **summary_of(self._summarised, self._vitals),
             leading_ads=self._watch.leaders.take() if self._watch else [],
             alarms=self._alarms.report(),
@@ -152,8 +161,8 @@ class Monitor:
         if self._orphans is not None:
             self._orphans.ask()
 
-    def stopping(self, tenure: "Tenure | None") -> None:
-        self.summarise(tenure)
+    def stopping(self, session: Observed | None) -> None:
+        self.summarise(session)
         self._check_ins.check_out()
 
     def collect(self) -> Iterable[Metric]:
@@ -177,20 +186,20 @@ class Monitor:
         still_ms = self._clock.elapsed_ms() - self._stepped_at
         return f"the loop has not turned for {still_ms // 1000} s" if still_ms > most_ms else None
 
-    def _read(self, tenure: "Tenure | None") -> None:
+    def _read(self, session: Observed | None) -> None:
         now = self._clock.elapsed_ms()
-        if tenure is None or self._watch is None or self._watch.tenure is not tenure:
-            self._watch = _Watch(tenure) if tenure else None
+        if session is None or self._watch is None or self._watch.session is not session:
+            self._watch = _Watch(session) if session else None
             if "database" not in self._outages.failing:
                 self._checkpointed_at = now  # There was nothing to store until now.
-        self._count_orphans(tenure, now)
+        self._count_orphans(session, now)
         state = {} if self._watch is None else self._follow(self._watch)
         age_s = (now - self._checkpointed_at) / 1000
         self._vitals = Vitals(now, self._counts.copy(), self._latencies.copy(), checkpoint_age_s=age_s, **state)
-        self._alarms.apply(self._judge_feeds(tenure, now) | self._judge_other_workers(tenure, now), now)
+        self._alarms.apply(self._judge_feeds(session, now) | self._judge_other_workers(session, now), now)
 
-    def _judge_feeds(self, tenure: "Tenure | None", now: int) -> dict[str, Verdict]:
-        feeds, verdicts = tenure.feeds if tenure else {}, {}
+    def _judge_feeds(self, session: Observed | None, now: int) -> dict[str, Verdict]:
+        feeds, verdicts = session.feeds if session else {}, {}
         for role, progress in self._feeds.items():
             offsets = feeds[role].next_offsets if role in feeds else {}
             extent = self._extents.get(role)
@@ -199,12 +208,12 @@ class Monitor:
             verdicts[f"{role}_stalled"] = progress.judge(offsets, ends, now)
         return verdicts
 
-    def _judge_other_workers(self, tenure: "Tenure | None", now: int) -> dict[str, Verdict]:
+    def _judge_other_workers(self, session: Observed | None, now: int) -> dict[str, Verdict]:
         try:
             roster = self._check_ins.step(now)
         except StoreUnavailable as error:
             self._other_shards.forget()
-            if tenure is None:  # With shards, the checkpoints report the outage. A standby has only this to go by.
+            if session is None:  # With shards, the checkpoints report the outage. A standby has only this to go by.
                 self._check_in_failed = True
                 self._outages.begin("database", str(error), now)
             return {}
@@ -215,12 +224,12 @@ class Monitor:
             self.working("database")
         verdicts = {"settings_differ": self._agreement.judge(roster.workers, self._counts["late"], now)}
         if requests := self._extents.get("requests"):
-            own = tenure.epochs if tenure else {}
+            own = session.epochs if session else {}
             verdicts["shards_unserved"] = self._other_shards.judge(roster.requests_offsets, requests, own, now)
         return verdicts
 
-    def _count_orphans(self, tenure: "Tenure | None", now: int) -> None:
-        if tenure is None or 0 not in tenure.epochs:
+    def _count_orphans(self, session: Observed | None, now: int) -> None:
+        if session is None or 0 not in session.epochs:
             self._orphans = None
         elif self._orphans is None:
             self._orphans = OrphanCounter(self._store, self._executor, self._settings.checkpoint_s)
@@ -229,19 +238,21 @@ class Monitor:
             self._counts.update(self._orphans.news(now))
 
     def _follow(self, watch: _Watch) -> dict[str, Any]:
-        tenure, bandit, join = watch.tenure, watch.tenure.bandit, watch.tenure.bandit.join
-        counts = bandit.counts + Counter(renders=join.renders_matched)
+        session, metrics = watch.session, watch.session.metrics
+        counts = Counter(metrics.counts) + session.counts + Counter(renders=metrics.matched_events["render"])
         new, watch.counts = counts - watch.counts, counts
         self._counts.update({name: new[name] for name in ("renders", "clicks_read", "renders_read", "caps_full")})
         self._counts.update({outcome: new[name] for outcome, name in _OUTCOMES.items()})
-        watch.clicks.step(sum(self._counts[name] for name in SHOWN) - self._vitals.total(*SHOWN), new["clicks"])
-        delays_s = join.delays.quantiles(np.array(DELAY_QUANTILES), join.clicks_through) / 1000
+        if metrics.learning_paused != watch.learning_paused:
+            watch.learning_paused = metrics.learning_paused
+            log.warning("learning_paused" if watch.learning_paused else "learning_resumed")
+        delays_s = metrics.click_delays_ms(DELAY_QUANTILES) / 1000
         return {
-            "lag": {role: sum(feed.lag(tenure.extents[role].ends).values()) for role, feed in tenure.feeds.items()},
-            "shards": len(tenure.epochs),
-            "has_shard_0": 0 in tenure.epochs,
-            "active_ads": int(np.count_nonzero(bandit.catalog.active)),
-            "open_impressions": len(join.impressions),
+            "lag": {role: sum(feed.lag(session.extents[role].ends).values()) for role, feed in session.feeds.items()},
+            "shards": len(session.epochs),
+            "has_shard_0": 0 in session.epochs,
+            "active_ads": metrics.active_ads,
+            "open_impressions": metrics.open_impressions,
             "click_delays_s": dict(zip(DELAY_QUANTILES, delays_s.tolist(), strict=True)),
-            "learning_paused": watch.clicks.is_paused,
+            "learning_paused": watch.learning_paused,
         }

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from stream_bandit.engine.bandit import Options
+from stream_bandit.engine import Options
 from stream_bandit.policies import parse_policy
 from stream_bandit.service.broker import Clock
 from stream_bandit.service.monitoring.alarms import Verdict

@@ -4,11 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stream_bandit.columns.kernel import Array, resized
-from stream_bandit.engine.bandit import Bandit
-from stream_bandit.engine.report import rate_and_interval
-from stream_bandit.evidence import CLICKS, EXPOSURE
-from stream_bandit.evidence.ledger import IMPRESSIONS
+from stream_bandit.columns.key_index import KeyIndex
+from stream_bandit.engine import Metrics
 from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, REASONS, Vitals, latency_within
 
 _LEADING_ADS = 3
@@ -39,23 +36,15 @@ def summary_of(last: Vitals, now: Vitals) -> dict[str, Any]:
 class Leaders:
     """The ads that all workers have shown most since the last look."""
 
-    def __init__(self, bandit: Bandit) -> None:
-        self._bandit = bandit
-        self._before: Array = self._impressions()
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics, self._before = metrics, metrics.impressions_by_ad()
 
     def take(self) -> list[dict[str, Any]]:
-        ledger, catalog = self._bandit.ledger, self._bandit.catalog
-        before, self._before = self._before, self._impressions()
-        recent = self._before - resized(before, len(self._before))
+        (old_keys, before), (keys, impressions) = self._before, self._metrics.impressions_by_ad()
+        self._before = keys, impressions
+        recent = impressions - np.append(before, 0)[KeyIndex(old_keys).find(keys)]
         rows = np.flatnonzero(recent > 0)
         rows = rows[np.argsort(-recent[rows], kind="stable")[:_LEADING_ADS]]
-        keys = ledger.books.keys[rows]
-        learned = ledger.ads.get(keys)
-        rates = rate_and_interval(learned[:, CLICKS], learned[:, EXPOSURE])[0].round(5)
-        shares = (recent[rows] / recent.sum()).round(3)
-        columns = (catalog.ids[catalog.index.find(keys)].tolist(), shares.tolist(), rates.tolist())
-        return [{"ad_id": ad_id, "share": share, "rate": rate} for ad_id, share, rate in zip(*columns, strict=True)]
-
-    def _impressions(self) -> Array:
-        impressions: Array = self._bandit.ledger.books.sums[:, IMPRESSIONS].copy()
-        return impressions
+        shares = (recent[rows] / recent.sum()).round(3).tolist()
+        arms = zip(self._metrics.arms(keys[rows]), shares, strict=True)
+        return [{"ad_id": arm["ad_id"], "share": share, "rate": round(arm["rate"], 5)} for arm, share in arms]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import Reason
+from stream_bandit.engine import Reason
 
 REASONS = tuple(reason.name for reason in Reason)
 SHOWN = (Reason.policy.name, Reason.floor.name)

@@ -1,0 +1,1 @@
+"""The ads: their fields, their prices, and their rules as arrays."""

@@ -1,0 +1,232 @@
+"""Joins events to their impressions, and tells the sinks of each outcome exactly once."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from copy import copy
+from typing import Final, TypeAlias
+
+import numpy as np
+
+from stream_bandit.columns.fifo import take
+from stream_bandit.columns.hashing import MISSING
+from stream_bandit.columns.kernel import Array, Arrays, kernel
+from stream_bandit.engine.batches import Events
+from stream_bandit.engine.catalog.catalog import Catalog
+from stream_bandit.engine.event_time import BEFORE_TIME, EventTime
+from stream_bandit.engine.join.delay import DelayCurve
+from stream_bandit.engine.join.events import EVENT_KINDS, EventKind, OutcomeKind, Outcomes, OutcomeSink
+from stream_bandit.engine.join.gaps import Gaps, inside
+from stream_bandit.engine.join.impressions import LEVELS, RENDERED, OpenImpressions, exposure_at
+from stream_bandit.engine.join.pending import PendingEvents
+from stream_bandit.engine.state import State, Table, UnsavedRows, take_rows
+
+# Given events' receipts and their impressions' shards, this returns which of them that shard has not counted before.
+IsFirstDelivery: TypeAlias = Callable[[EventKind, Array, Array], Array]
+
+_RENDER_GRACE_MS = 60_000  # This long after its window, a decision with no render gives back what it reserved.
+_OUTAGE_MEMORY_MS = 86_400_000  # Past the horizon, for a shard that is taken over long after its checkpoint.
+_NO_CUTOFFS = np.full(len(LEVELS) + 1, BEFORE_TIME)
+
+
+@kernel
+def _classify(
+    rows: Array, named: Array, is_new: Array, is_timely: Array, ads: Array, ad_keys: Array, flags: Array, flag: int
+) -> tuple[Array, int, int, int]:
+    """Return the first good event for each impression without the flag, and the mismatched, late and repeat counts."""
+    accepted = np.empty(len(rows), np.int64)
+    count = mismatched = late = repeated = 0
+    for at in range(len(rows)):
+        if not is_new[at]:
+            continue
+        if named[at] != MISSING and named[at] != ad_keys[ads[rows[at]]]:
+            mismatched += 1
+        elif not is_timely[at]:
+            late += 1
+        elif flags[rows[at]] & flag:
+            repeated += 1
+        else:
+            flags[rows[at]] |= flag  # This is undone below. It only reveals a repeat within this call.
+            accepted[count] = at
+            count += 1
+    for at in range(count):
+        flags[rows[accepted[at]]] ^= flag
+    return accepted[:count], mismatched, late, repeated
+
+
+class Join:
+    scope: Final = "per_shard"
+
+    def __init__(
+        self,
+        time: EventTime,
+        catalog: Catalog,
+        counts: Counter[str],
+        is_first_delivery: IsFirstDelivery | None,
+        takes_checkpoints: bool,
+    ) -> None:
+        self.impressions = OpenImpressions()
+        self.pending = {kind: PendingEvents() for kind in EVENT_KINDS}
+        self.delays = DelayCurve(time.window_ms, catalog)
+        self.gaps = Gaps()
+        self.sinks: list[OutcomeSink] = [self.delays]
+        self.matched: Counter[str] = Counter()  # Events that found their impression, by kind. It is not saved.
+        self._time, self._catalog, self._counts, self._is_first_delivery = time, catalog, counts, is_first_delivery
+        # An impression at or before a cutoff has reached that level of exposure, and the sinks have been told so.
+        # The last cutoff is not a level: a decision at or before it has stopped waiting for its render.
+        self._cutoffs = _NO_CUTOFFS
+        self._unsaved_impressions, self._unsaved_flags = UnsavedRows(takes_checkpoints), UnsavedRows(takes_checkpoints)
+
+    def open(self, impressions: Arrays) -> None:
+        """Add new impressions, which have the columns of `impressions.COLUMNS`, and wait for their events."""
+        table, first = self.impressions, len(self.impressions)
+        if table.append(impressions) <= max(self._cutoffs.tolist()):
+            self._age(_NO_CUTOFFS, self._cutoffs, first)
+        self._unsaved_impressions.add(impressions)
+        rows = np.arange(first, len(table))
+        self._emit(Outcomes(OutcomeKind.DECIDED, table, rows))
+        self._emit(Outcomes(OutcomeKind.SHOWN, table, rows[table.has(RENDERED, rows)] if table.uses_renders else rows))
+        for kind, pending in self.pending.items():
+            if pending.waiting and len((early := pending.claim(impressions["key"]))["key"]):
+                self._accept(kind, early, table.find_shown(early["key"], early["time"], BEFORE_TIME))
+
+    def observe(self, kind: EventKind, events: Events, arrived: Array | int | None) -> Array:
+        """Apply events to their impressions, and hold those that have none yet. Returns the accepted events' times."""
+        columns = {"key": events.key, "time": events.time, "ad_key": events.ad_key, "receipt": events.receipt}
+        horizon = self._time.horizon
+        rows = self.impressions.find_shown(events.key, events.time, horizon)
+        is_known = rows >= 0
+        if horizon < (grace_start := self._time.grace_start):
+            # Expired impressions that are not yet evicted still accept events dated inside their window.
+            shown = self.impressions["time"][rows[is_known]]
+            is_known[rows >= 0] = (shown >= grace_start) | self._time.is_timely(shown, events.time[is_known])
+        if np.count_nonzero(is_known) < len(is_known):
+            stamps = self._time.arrival_stamps(events.time) if arrived is None else np.full(len(events), arrived)
+            self.pending[kind].hold(take({**columns, "stamp": stamps}, ~is_known))
+            columns, rows = take(columns, is_known), rows[is_known]
+        return self._accept(kind, columns, rows)
+
+    def age(self) -> None:
+        """Bring every impression's exposure up to the watermark."""
+        cutoffs = self._cutoffs_by(self.delays)
+        self._age(self._cutoffs, cutoffs)
+        self._cutoffs = cutoffs
+
+    def aging_due(self) -> Outcomes:
+        """Return what `age` would emit now, without changing anything."""
+        cutoffs = self._cutoffs_by(copy(self.delays))
+        rows, exposure = self.impressions.exposure_changes(self._cutoffs[:-1], cutoffs[:-1])
+        return Outcomes(OutcomeKind.AGED, self.impressions, rows, exposure=exposure)
+
+    def expire(self) -> None:
+        """Forget the impressions before the horizon. This renumbers the rows."""
+        horizon = self._time.horizon
+        for rows in (self.impressions, self._unsaved_impressions, self._unsaved_flags):
+            rows.expire(horizon)
+        self.gaps.forget_outages(horizon - _OUTAGE_MEMORY_MS)
+
+    def toggle_outage(self, time: int) -> None:
+        """Start a gap in learning at this time, or end the open one, and correct what was learned to match."""
+        before = self.gaps.outages
+        self.gaps.outages = np.append(before, before.max(initial=time))
+        self._correct(before, self._cutoffs)
+
+    def keep_shards(self, shards: Collection[int]) -> None:
+        self.impressions.keep(np.isin(self.impressions["shard"], list(shards)))
+
+    def save(self, changes_only: bool) -> State:
+        """The cutoffs and outages say what the sinks have been told of these impressions."""
+        told = {"cutoffs": self._cutoffs, "outages": self.gaps.outages}
+        if not changes_only:
+            return {**told, "impressions": Table([self.impressions.contents()])}
+        rows = {"impressions": self._unsaved_impressions.take(), "flags": self._unsaved_flags.take()}
+        return {**told, **rows, "handover": self._time.handover(self.impressions.newest)}
+
+    def load(self, state: State) -> None:
+        cutoffs, outages, horizon = state["cutoffs"], state["outages"], BEFORE_TIME
+        if not len(self.impressions):
+            self._cutoffs, self.gaps.outages = cutoffs, outages
+        if handover := state.get("handover"):
+            self._time.take_over(handover)
+            self.age()
+            horizon = handover["horizon"]
+        if batch := state.get("impressions"):
+            if len(batch["time"]) and batch["time"].min() < horizon:
+                batch = take_rows(batch, np.flatnonzero(batch["time"] >= horizon))
+            first = len(self.impressions)
+            self.impressions.append(batch)
+            self._correct(outages, cutoffs, first)
+            self._age(cutoffs, self._cutoffs, first)
+
+    def _emit(self, outcomes: Outcomes) -> None:
+        if len(outcomes.rows):
+            for sink in self.sinks:
+                sink.apply(outcomes)
+
+    def _accept(self, kind: EventKind, events: Arrays, rows: Array) -> Array:
+        """Record the events that count, given each one's impression, and return their times."""
+        table, counts = self.impressions, self._counts
+        is_new = np.ones(len(rows), bool)
+        if kind.is_counted and self._is_first_delivery:
+            is_new = self._is_first_delivery(kind, events["receipt"], table["shard"][rows])
+        shown = table["time"][rows]
+        is_timely = self._time.is_timely(shown, events["time"])
+        if table.uses_renders:
+            # A lapsed decision has given back what it reserved, so counting it now could overspend.
+            is_timely &= table.has(RENDERED, rows) | (shown > self._cutoffs[-1])
+        accepted, mismatched, late, repeated = _classify(
+            rows, events["ad_key"], is_new, is_timely, table["ad"], self._catalog.index.keys, table["flags"], kind.flag
+        )
+        self.matched[kind.name] += len(accepted) + repeated
+        if kind.is_counted:
+            counts[f"{kind.name}s"] += len(accepted)
+            counts[f"mismatched_{kind.name}s"] += mismatched
+            counts[f"late_{kind.name}s"] += late
+            counts[f"duplicate_{kind.name}s"] += repeated
+        times: Array = events["time"][accepted]
+        if len(accepted):
+            self._record(kind, rows[accepted], times)
+        return times
+
+    def _record(self, kind: EventKind, rows: Array, event_times: Array) -> None:
+        table = self.impressions
+        if kind.follows and (is_implied := ~table.has(kind.follows.flag, rows)).any():
+            self._record(kind.follows, rows[is_implied], event_times[is_implied])
+        table["flags"][rows] |= kind.flag
+        self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
+        self._emit(self._outcomes(kind, rows, self._cutoffs)._replace(event_time=event_times))
+
+    def _outcomes(self, kind: EventKind, rows: Array, cutoffs: Array) -> Outcomes:
+        is_shown = kind.outcome is OutcomeKind.SHOWN
+        exposure = exposure_at(self.impressions["time"][rows], cutoffs[:-1]) if is_shown else None
+        return Outcomes(kind.outcome, self.impressions, rows, exposure=exposure)
+
+    def _correct(self, old_outages: Array, cutoffs: Array, first: int = 0) -> None:
+        """Take back the outcomes of rows that are now in an outage, and restate those of rows that no longer are."""
+        if np.array_equal(old_outages, self.gaps.outages):
+            return
+        times = self.impressions["time"][first:]
+        signs = inside(old_outages, times).astype(np.int8) - inside(self.gaps.outages, times)
+        signs *= ~inside(self.gaps.rollbacks, times)
+        for sign in (1, -1):
+            rows = first + np.flatnonzero(signs == sign)
+            for kind in EVENT_KINDS:
+                outcomes = self._outcomes(kind, rows[self.impressions.has(kind.flag, rows)], cutoffs)
+                self._emit(outcomes._replace(sign=sign, is_correction=True))
+
+    def _age(self, old: Array, new: Array, first: int = 0) -> None:
+        """Emit the changes between two sets of cutoffs, for the rows from `first` on."""
+        table = self.impressions
+        rows, exposure = table.exposure_changes(old[:-1], new[:-1], first)
+        self._emit(Outcomes(OutcomeKind.AGED, table, rows, exposure=exposure))
+        if table.uses_renders:
+            rows, _ = table.exposure_changes(old[-1:], new[-1:], first)
+            # If time was taken back, the decisions in between wait for their renders again.
+            self._emit(
+                Outcomes(OutcomeKind.LAPSED, table, rows[~table.has(RENDERED, rows)], 1 if new[-1] > old[-1] else -1)
+            )
+
+    def _cutoffs_by(self, delays: DelayCurve) -> Array:
+        watermark = self._time.watermark
+        delays.update(watermark)
+        ages = [*delays.ages.tolist(), self._time.longest_window_ms + _RENDER_GRACE_MS]
+        return np.array([max(watermark - age, BEFORE_TIME) for age in ages])

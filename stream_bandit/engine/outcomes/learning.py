@@ -1,0 +1,79 @@
+"""Turns outcomes into evidence for the policy: a try for each ad shown, its click, and its exposure as it ages."""
+
+from collections.abc import Callable
+from typing import Final
+
+import numpy as np
+
+from stream_bandit.columns.bundle import nest, section
+from stream_bandit.columns.kernel import Array, Arrays
+from stream_bandit.engine.catalog.catalog import Catalog
+from stream_bandit.engine.join.events import OutcomeKind, Outcomes
+from stream_bandit.engine.join.impressions import RENDERED
+from stream_bandit.engine.join.join import Join
+from stream_bandit.engine.state import State
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
+from stream_bandit.policies import parse_policy
+
+_FEEDBACK_ROWS = 65_536  # This bounds the temporary arrays when a whole window ages at once.
+
+
+class Learner:
+    scope: Final = "per_worker"
+
+    def __init__(
+        self, policy: str, join: Join, catalog: Catalog, ledger: Ledger, on_feedback: Callable[[int, int], None]
+    ) -> None:
+        """`on_feedback` is told the ledger column and the number of rows of each thing learned."""
+        self.policy, self._policy_text = parse_policy(policy), policy
+        self.memory: Arrays = {}  # The policy's own state that depends on the order of events.
+        self._impressions, self._gaps = join.impressions, join.gaps
+        self._catalog, self._ledger, self._on_feedback = catalog, ledger, on_feedback
+        # Only fits and checkpoints read the tries, so new ones are buffered and learned in one go.
+        self._buffered_tries: list[Array] = []
+
+    def apply(self, outcomes: Outcomes) -> None:
+        if outcomes.kind is OutcomeKind.DECIDED or outcomes.kind is OutcomeKind.LAPSED:
+            return
+        kind, _, rows, sign, exposure, _, is_correction = self.learnable(outcomes)
+        if kind is OutcomeKind.SHOWN and not is_correction:
+            self._buffered_tries.append(rows)
+        elif kind is not OutcomeKind.AGED:
+            self._learn(TRIES if kind is OutcomeKind.SHOWN else CLICKS, rows, np.full(len(rows), float(sign)))
+        if exposure is not None:
+            if kind is OutcomeKind.SHOWN:
+                rows, exposure = rows[exposure > 0], exposure[exposure > 0]
+            self._learn(EXPOSURE, rows, exposure if sign > 0 else -exposure)
+
+    def learnable(self, outcomes: Outcomes) -> Outcomes:
+        """Leave out the impressions that have not been displayed, and those that lie in a gap."""
+        if outcomes.kind is OutcomeKind.AGED and self._impressions.uses_renders:
+            outcomes = outcomes.where(self._impressions.has(RENDERED, outcomes.rows))
+        if self._gaps and not outcomes.is_correction:
+            outcomes = outcomes.where(~self._gaps.contain(outcomes.column("time")))
+        return outcomes
+
+    def flush(self) -> None:
+        """Learn the buffered tries. Call this before tries are read, and before the join renumbers its rows."""
+        if self._buffered_tries:
+            rows, self._buffered_tries = np.concatenate(self._buffered_tries), []
+            self._learn(TRIES, rows, np.ones(len(rows)))
+
+    def save(self, changes_only: bool) -> State:
+        buffered = np.concatenate([np.empty(0, np.int64), *self._buffered_tries])
+        return {"policy": self._policy_text, "buffered_tries": buffered, **nest(memory=self.memory)}
+
+    def load(self, state: State) -> None:
+        self._buffered_tries = [state["buffered_tries"]]
+        if state["policy"] == self._policy_text:
+            self.memory = section(state, "memory")
+
+    def _learn(self, column: int, rows: Array, amounts: Array) -> None:
+        for start in range(0, len(rows), _FEEDBACK_ROWS):
+            part = slice(start, start + _FEEDBACK_ROWS)
+            feedback = Feedback(
+                column, amounts[part], *self._impressions.describe(rows[part], self._catalog.index.keys)
+            )
+            feedback.add_to(self._ledger)
+            self.policy.learn(feedback, self._ledger, self.memory)
+        self._on_feedback(column, len(rows))

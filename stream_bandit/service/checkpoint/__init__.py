@@ -1,0 +1,1 @@
+"""Storing a session's state in the database, and taking over shards from it."""

@@ -1,0 +1,185 @@
+"""A session: the shards that a worker owns, and the one engine that serves them.
+
+All of it can be rebuilt from the checkpoints and the decisions topic, so a session that may be wrong is thrown away.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from stream_bandit import limits, wire
+from stream_bandit.columns.kernel import Array
+from stream_bandit.engine import BEFORE_TIME, EVENT_KINDS, Core, EventKind, Options
+from stream_bandit.service.answered import Answered
+from stream_bandit.service.broker import Extent, Messages
+from stream_bandit.service.catalog_feed import CatalogFeed
+from stream_bandit.service.context import WorkerContext
+from stream_bandit.service.events import EventFeed, role_of
+from stream_bandit.service.feed import Feed
+from stream_bandit.service.leases import AwaitingLease, LeaseTimer
+from stream_bandit.service.outbox import Outbox
+from stream_bandit.service.position import Position
+from stream_bandit.service.requests import Responder
+from stream_bandit.service.watermark import Watermark
+from stream_bandit.settings import Role
+from stream_bandit.store import Change, LastSeen, News
+
+_ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
+_LEASE_WAIT_S = 0.002
+_EVENTS_EVERY_MS = 25  # between small batches of requests: a read of one click costs about as much as of hundreds
+_BUSY_MS = 1000  # For this long after a request, more are expected.
+_UNBLOCK_EVERY_MS = 250
+
+
+class _Blockage(NamedTuple):
+    cause: wire.RegistryUnavailable
+    retry_at: int
+
+
+class Session:
+    def __init__(self, context: WorkerContext, owner: str, server: str, seed: int | None) -> None:
+        settings, broker, codec, clock = context.settings, context.broker, context.codec, context.clock
+        self.context, self._owner = context, owner
+        self.server = server  # the identity of the database server, with which leases are stamped
+        options = {name: getattr(settings, name) for name in Options.model_fields}
+        self.core = core = Core(Options(**{**options, "seed": seed}), self._is_first_delivery)
+        self.metrics = core.metrics()
+        self.counts: Counter[str] = Counter()  # What the engine does not count, such as dead letters.
+        self.outbox = Outbox(settings, broker, self.counts, context.monitor)
+        self.answered = Answered()
+        self.leases = LeaseTimer(core, clock)
+        self._responder = Responder(context, core, self.outbox, self.answered, self.leases, self.counts)
+        self.epochs: dict[int, int] = {}
+        self.checkpoints: dict[int, str | None] = {}  # the token of each shard's last stored checkpoint
+        self.positions: dict[int, Position] = {}
+        self.extents: dict[Role, Extent] = {}
+        self.sole_writer_at = BEFORE_TIME  # when Kafka last showed that no other worker writes these shards' decisions
+        self.blocked: dict[Feed, _Blockage] = {}  # feeds whose next batch needs a schema that cannot be fetched
+        self._evidence_seen = Change()
+        self.doubt: str | None = None  # why this state must not be checkpointed
+        self._last_batch = 0
+        self._answered_at = self._next_events_at = BEFORE_TIME
+
+        size = settings.batch_size
+        self.catalog = CatalogFeed(broker.reader("catalog"), core, codec, self.outbox, size)
+        kinds = [kind for kind in EVENT_KINDS if role_of(kind) in settings.roles()]
+        self.events = [EventFeed(kind, context, core, self.outbox, self.counts) for kind in kinds]
+        self.requests = Feed(broker.reader("requests"), self._answer, size)
+        self.watermark = Watermark(core, self.requests, self.events, clock)
+
+    @property
+    def feeds(self) -> dict[Role, Feed]:
+        return {"catalog": self.catalog, **{feed.role: feed for feed in self.events}, "requests": self.requests}
+
+    def step(self, wait_s: float) -> None:
+        """Answer one batch of requests, waiting up to so long for it."""
+        now, size = self.context.clock.elapsed_ms(), self.context.settings.batch_size
+        if not 0 < self._last_batch < size or now >= self._next_events_at:
+            drained = self._read_events(now, size)
+            self._next_events_at, wait_s = (now + _EVENTS_EVERY_MS, wait_s) if drained else (now, 0)
+        self._last_batch = 0
+        if self.outbox.followers:
+            wait_s = min(wait_s, _ACKNOWLEDGEMENT_S)
+        if self.leases.holds_requests():
+            self.context.broker.poll(_LEASE_WAIT_S)
+            return
+        with suppress(AwaitingLease):
+            # A fit takes longer than a small batch does, so it is made while no request is waiting.
+            if now - self._answered_at < _BUSY_MS and self.core.needs_fit():
+                if not self._pump(self.requests):
+                    self.core.fit()
+            else:
+                self._pump(self.requests, wait_s)
+        if self.requests in self.blocked:
+            self.context.broker.poll(wait_s)
+
+    def _pump(self, feed: Feed, wait_s: float = 0) -> int:
+        """Handle one batch and return its size. A feed that waits for the registry lags, and holds up no other."""
+        clock = self.context.clock
+        if feed in self.blocked:
+            if clock.elapsed_ms() < self.blocked[feed].retry_at:
+                return 0
+            del self.blocked[feed]
+        try:
+            return feed.pump(wait_s)
+        except wire.RegistryUnavailable as error:
+            self.blocked[feed] = _Blockage(error, clock.elapsed_ms() + _UNBLOCK_EVERY_MS)
+            return 0
+
+    def _read_events(self, now: int, size: int) -> bool:
+        """Take in a batch of each topic but the requests, and say whether that was all there was."""
+        self._pump(self.catalog)
+        drained = True
+        for feed in self.events:
+            # Events that are held because their requests are behind must not push each other out.
+            crowded = self.metrics.pending_events(feed.kind)[1] + size > limits.MAX_HELD_EVENTS
+            paused = crowded and not self.watermark.requests_are_current(now)
+            drained &= not paused and self._pump(feed) < size
+        self.watermark.advance(now, drained and self.blocked.keys().isdisjoint(self.events))
+        return drained
+
+    def follow(self, extents: dict[Role, Extent], asked_at: int) -> str | None:
+        """Take in a survey of the topics. If one has lost this worker's place, say which."""
+        for role, extent in extents.items():
+            feed = self.feeds.get(role)
+            if extent.was_recreated_since(self.extents[role].topic_id) or (feed is not None and feed.out_of_range):
+                return f"{self.context.settings.topic(role)} no longer has the offsets that were being read"
+        self.extents = extents
+        if any(extents["decisions"].ends[shard] > sent for shard, sent in self.outbox.next_offsets.items()):
+            self.outbox.fault = (
+                f"{self.context.settings.topic('decisions')} holds records that this worker did not write"
+            )
+        else:
+            self.sole_writer_at = asked_at
+        for feed in self.events:
+            feed.follow(extents[feed.role])
+        now = self.context.clock.elapsed_ms()
+        self.watermark.surveyed(asked_at, extents, now)
+        return None
+
+    def learn(self, news: News) -> None:
+        """Add what other workers have observed."""
+        self.core.add_evidence(news.parts, news.complete)
+        self._evidence_seen = news.latest
+        self.context.model_changes.note(news.model_changes)
+
+    def last_seen(self) -> LastSeen:
+        return LastSeen(self._owner, dict(self.epochs), dict(self.checkpoints), self._evidence_seen, self.server)
+
+    def record_positions(self) -> None:
+        """Bring each shard's position up to what has been handled."""
+        answered = self.answered.by_shard(self.requests.next_offsets)
+        for feed in self.events:
+            feed.record(self.positions)
+        for shard, position in self.positions.items():
+            position.topic_ids = {role: extent.topic_id for role, extent in self.extents.items()}
+            position.requests = self.requests.next_offsets[shard]
+            position.decisions = self.outbox.next_offsets[shard]
+            position.answered = answered[shard]
+
+    def release(self, shards: Collection[int]) -> None:
+        self.requests.unassign(shards)
+        for owned in (self.epochs, self.checkpoints, self.positions, self.outbox.next_offsets):
+            for shard in shards:
+                owned.pop(shard, None)
+        self.answered.by_shard(self.requests.next_offsets)
+        self.core.drop_shards(kept=self.epochs.keys())
+        if 0 in shards:
+            self.catalog.unsaved = None
+            for feed in self.events:
+                feed.stop_counting()
+
+    def close(self) -> None:
+        for feed in self.feeds.values():
+            feed.close()
+
+    def _is_first_delivery(self, kind: EventKind, receipts: Array, shards: Array) -> Array:
+        return next(feed for feed in self.events if feed.kind is kind).claims.claim(receipts, shards)
+
+    def _answer(self, messages: Messages) -> None:
+        self._pump(self.catalog)  # Ads may have changed during the wait for these requests.
+        latest = self._responder.answer(messages, self.epochs, self.positions, self.extents, self.catalog.applied)
+        self._last_batch, self._answered_at = len(messages), self.context.clock.elapsed_ms()
+        if latest:
+            self.watermark.served(latest, self._answered_at)
