@@ -8,7 +8,7 @@ import pyarrow as pa
 from benchmarks.rules.market import WINDOW_S
 from stream_bandit import Engine, wire
 from stream_bandit.policies import DEFAULT_POLICY
-from stream_bandit.wire.schemas import own_schema
+from stream_bandit.wire.avro.schemas import own_schema
 from tests.simulated.deployment import Deployment
 from tests.simulated.process import Crash
 

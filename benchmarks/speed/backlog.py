@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from benchmarks.speed import traffic
 from benchmarks.speed.deployment import Deployment
-from stream_bandit.wire import Codec, bulk
-from stream_bandit.wire.schemas import own_schema
+from stream_bandit.wire import Codec
+from stream_bandit.wire.avro import bulk
+from stream_bandit.wire.avro.schemas import own_schema
 from tests.wire.registry_server import RegistryServer
 
 _CHUNK = 200_000

@@ -10,8 +10,9 @@ from benchmarks.speed import report, traffic
 from benchmarks.speed.backlog import damaged
 from benchmarks.speed.calls import per_cpu_second
 from benchmarks.speed.peers.job import read
-from stream_bandit.wire import Codec, framing
-from stream_bandit.wire.schemas import own_schema
+from stream_bandit.wire import Codec
+from stream_bandit.wire.avro import framing
+from stream_bandit.wire.avro.schemas import own_schema
 
 _BATCH = 10_000
 _EXTRA_FIELDS = {

@@ -18,9 +18,9 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from benchmarks.speed import traffic
-from stream_bandit.service.clients import consumer_config, producer_config
+from stream_bandit.kafka.config import consumer_config, producer_config
+from stream_bandit.kafka.topics import create_topics
 from stream_bandit.service.partitioners import ids_to_key_by, partitions_for
-from stream_bandit.service.topics import create_topics
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, tables
 from stream_bandit.wire import Codec

@@ -9,7 +9,7 @@ from confluent_kafka import OFFSET_END, Consumer, TopicPartition
 
 from benchmarks.speed import report, traffic
 from benchmarks.speed.deployment import Deployment
-from stream_bandit.service.clients import consumer_config
+from stream_bandit.kafka.config import consumer_config
 from stream_bandit.wire import Codec
 
 _WARM_UP_S, _TIMED_S = 3, 10  # five checkpoints

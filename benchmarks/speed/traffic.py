@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from stream_bandit.wire import Codec
-from stream_bandit.wire.schemas import own_schema
+from stream_bandit.wire.avro.schemas import own_schema
 
 CLICK_RATE = 0.03
 MEAN_DELAY_MS = 10_000

@@ -24,7 +24,7 @@ from stream_bandit.engine import (
     events_from,
     requests_from,
 )
-from stream_bandit.service.broker import places_of
+from stream_bandit.kafka.broker import places_of
 
 
 def _identities(key: Array, number: Array, shard: Array) -> Array:

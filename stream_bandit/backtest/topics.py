@@ -17,10 +17,10 @@ from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_va
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.engine import BEFORE_TIME, Reason
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.broker import SystemClock, places_of, receipts_of
+from stream_bandit.kafka.broker import SystemClock, places_of, receipts_of
+from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.topics import Cluster, check_topics
 from stream_bandit.service.catalog_changes import Change, changes_in
-from stream_bandit.service.commands.reader import TopicReader
-from stream_bandit.service.topics import Cluster, check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
 

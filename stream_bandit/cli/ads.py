@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
+from stream_bandit.admin.ads import current_ads, publish_ads
 from stream_bandit.cli.ads_file import disagreements, read_ads
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
 from stream_bandit.cli.times import iso_time
 from stream_bandit.engine import Ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.commands.ads import current_ads, publish_ads
-from stream_bandit.service.topics import check_topics
+from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.tables import look_alikes
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from stream_bandit import logs
+from stream_bandit.admin.ads import publish_ads
 from stream_bandit.cli.options import with_settings
 from stream_bandit.cli.outputs import check_outputs, save_report
 from stream_bandit.cli.simulate import progress
@@ -15,10 +17,8 @@ from stream_bandit.cli.status import interval
 from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
 from stream_bandit.engine import Ad
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service import logs
-from stream_bandit.service.broker import SystemClock
-from stream_bandit.service.commands.ads import publish_ads
-from stream_bandit.service.commands.reader import TopicReader
+from stream_bandit.kafka.broker import SystemClock
+from stream_bandit.kafka.topic_reader import TopicReader
 from stream_bandit.service.warm_up import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience

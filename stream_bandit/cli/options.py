@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from stream_bandit import logs
 from stream_bandit.cli.sources import LISTS, TABLES, VARIABLE_PREFIX, load_settings
-from stream_bandit.service import logs
 from stream_bandit.settings import Settings
 
 Command = Callable[..., None]

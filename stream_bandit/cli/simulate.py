@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from stream_bandit.admin.ads import current_ads, publish_ads
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import counted, every, print_table, say, stop_on_signal
 from stream_bandit.engine import Ad
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.service.commands.ads import current_ads, publish_ads
-from stream_bandit.service.commands.reader import TopicReader
-from stream_bandit.service.topics import check_topics
+from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience, sample_ad_ids, true_rates
 from stream_bandit.simulation.real_traffic import RealTraffic, count_made_up_requests

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from stream_bandit.admin.why import explain_sample
 from stream_bandit.cli.options import with_settings
 from stream_bandit.cli.request_options import (
     Candidates,
@@ -18,8 +19,7 @@ from stream_bandit.cli.request_options import (
 )
 from stream_bandit.cli.terminal import AsJson, print_json, print_table, say, warn
 from stream_bandit.engine import Instant, refuse_faults, requests_from
-from stream_bandit.service.broker import SystemClock
-from stream_bandit.service.commands.sample import explain_sample
+from stream_bandit.kafka.broker import SystemClock
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.store.workers import disagreements

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stream_bandit.engine import Ad, parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.broker import Messages
+from stream_bandit.kafka.broker import Messages
 from stream_bandit.wire import Codec, to_dicts
 
 

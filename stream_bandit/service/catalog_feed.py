@@ -4,9 +4,9 @@ from typing import Any
 
 from stream_bandit import limits
 from stream_bandit.engine import Core
-from stream_bandit.service.broker import Messages, Reader
+from stream_bandit.kafka.broker import Messages, Reader
+from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.catalog_changes import Change, changes_in
-from stream_bandit.service.feed import Feed
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.wire import Codec
 

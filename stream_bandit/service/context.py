@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stream_bandit import wire
-from stream_bandit.service.broker import Broker, Clock
+from stream_bandit.kafka.broker import Broker, Clock
 from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.routing import Router

@@ -10,9 +10,9 @@ from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Core, EventKind
-from stream_bandit.service.broker import Extent, Messages, places_of, receipts_of
+from stream_bandit.kafka.broker import Extent, Messages, places_of, receipts_of
+from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.context import WorkerContext
-from stream_bandit.service.feed import Feed
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import EventOffsets, Position
 from stream_bandit.settings import Role

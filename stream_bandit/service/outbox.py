@@ -9,8 +9,8 @@ import numpy as np
 
 from stream_bandit import limits
 from stream_bandit.columns.kernel import Array
-from stream_bandit.service.broker import Acknowledge, Broker, Headers, Messages, Refusal, Unreadable
-from stream_bandit.service.logs import log
+from stream_bandit.kafka.broker import Acknowledge, Broker, Headers, Messages, Refusal, Unreadable
+from stream_bandit.logs import log
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.settings import Role, Settings
 

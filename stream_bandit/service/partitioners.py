@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit.columns.kernel import Array, kernel
-from stream_bandit.service.broker import Clock
+from stream_bandit.kafka.broker import Clock
 from stream_bandit.store import Store, StoreUnavailable
-from stream_bandit.wire.framing import CONFLUENT, CONFLUENT_BYTES, confluent_header
+from stream_bandit.wire.avro.framing import CONFLUENT, CONFLUENT_BYTES, confluent_header
 
 _LOW_32 = 0xFFFFFFFF
 _DATABASE_WAIT_S = 2.0

@@ -10,7 +10,7 @@ import structlog
 from stream_bandit.columns.bundle import nest, pack, section, unpack
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import Extent
+from stream_bandit.kafka.broker import Extent
 from stream_bandit.settings import Role, Settings
 
 log = structlog.get_logger()

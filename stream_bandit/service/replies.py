@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.service.broker import Broker, Refusal
+from stream_bandit.kafka.broker import Broker, Refusal
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.wire import Codec
-from stream_bandit.wire.schemas import own_schema
+from stream_bandit.wire.avro.schemas import own_schema
 
 
 class Replies:

@@ -10,8 +10,8 @@ from stream_bandit import wire
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import last_rows
 from stream_bandit.engine import Core, Requests
+from stream_bandit.kafka.broker import Extent, Messages
 from stream_bandit.service.answered import Answered
-from stream_bandit.service.broker import Extent, Messages
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.leases import LeaseTimer
 from stream_bandit.service.outbox import Outbox

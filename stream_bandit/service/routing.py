@@ -13,7 +13,7 @@ import pyarrow as pa
 import structlog
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.service.broker import Broker, Clock, Extent, Messages, Refusal
+from stream_bandit.kafka.broker import Broker, Clock, Extent, Messages, Refusal
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.partitioners import PartitionerAgreement, ids_to_key_by, keys_for, partitions_for

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 
 import structlog
 
-from stream_bandit.service.kafka import KafkaBroker
+from stream_bandit.kafka.client import KafkaBroker
+from stream_bandit.kafka.topics import check_topics
 from stream_bandit.service.monitoring.endpoints import Endpoints
-from stream_bandit.service.topics import check_topics
 from stream_bandit.service.warm_up import warm_up
 from stream_bandit.service.worker import Worker
 from stream_bandit.settings import Settings

@@ -11,19 +11,19 @@ from typing import NamedTuple
 from stream_bandit import limits, wire
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import BEFORE_TIME, EVENT_KINDS, Core, EventKind, Options
+from stream_bandit.kafka.broker import Extent, Messages
+from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.answered import Answered
-from stream_bandit.service.broker import Extent, Messages
 from stream_bandit.service.catalog_feed import CatalogFeed
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.events import EventFeed, role_of
-from stream_bandit.service.feed import Feed
 from stream_bandit.service.leases import AwaitingLease, LeaseTimer
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import Position
 from stream_bandit.service.requests import Responder
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
-from stream_bandit.store import Change, LastSeen, News
+from stream_bandit.store import Change, EvidenceDelta, LastSeen
 
 _ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
 _LEASE_WAIT_S = 0.002
@@ -138,7 +138,7 @@ class Session:
         self.watermark.surveyed(asked_at, extents, now)
         return None
 
-    def learn(self, news: News) -> None:
+    def learn(self, news: EvidenceDelta) -> None:
         """Add what other workers have observed."""
         self.core.add_evidence(news.parts, news.complete)
         self._evidence_seen = news.latest

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stream_bandit.engine import BEFORE_TIME, PENDING_MS, Core, Watermarks
-from stream_bandit.service.broker import Clock, Extent
+from stream_bandit.kafka.broker import Clock, Extent
+from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.events import EventFeed
-from stream_bandit.service.feed import Feed
 from stream_bandit.settings import Role
 
 _CURRENT_MS = 3_000

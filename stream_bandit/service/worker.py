@@ -14,16 +14,16 @@ import structlog
 from stream_bandit import wire
 from stream_bandit.engine import Metrics
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
+from stream_bandit.kafka.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
 from stream_bandit.service.checkpoint import recovery
 from stream_bandit.service.checkpoint.checkpointer import Checkpointer
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.model_changes import ModelChanges
 from stream_bandit.service.monitoring.monitor import Monitor
+from stream_bandit.service.offset_poller import OffsetPoller
 from stream_bandit.service.position import Resumption
 from stream_bandit.service.routing import Router
 from stream_bandit.service.session import Session
-from stream_bandit.service.surveyor import Surveyor
 from stream_bandit.settings import Settings
 from stream_bandit.store import Fenced, Rewound, Store, StoreUnavailable
 
@@ -55,7 +55,7 @@ class Worker:
         router = Router(settings, broker, self._clock, self.monitor, store, self._executor)
         changes = ModelChanges(self.monitor)
         self._context = WorkerContext(settings, broker, codec, self._clock, self.monitor, changes, router)
-        self._surveyor = Surveyor(self._context, self._executor)
+        self._offset_poller = OffsetPoller(self._context, self._executor)
         self.session: Session | None = None
         self._checkpointer: Checkpointer | None = None
         self._assigned: set[int] = set()
@@ -198,7 +198,7 @@ class Worker:
         return False
 
     def _watch_topics(self) -> None:
-        if (survey := self._surveyor.step()) is None:
+        if (survey := self._offset_poller.step()) is None:
             return
         extents, asked_at = survey
         self.monitor.surveyed(extents)
@@ -267,7 +267,7 @@ class Worker:
         self.monitor.working("database")
         self._context.model_changes.report_lost(loaded.lost_changes)
         # Decisions of this worker's that are still on their way must be in the log before it is read.
-        if not self._broker.flush(_HANDOVER_S) or (extents := self._surveyor.survey_now()) is None:
+        if not self._broker.flush(_HANDOVER_S) or (extents := self._offset_poller.survey_now()) is None:
             return
         self._report_lost_checkpoints(loaded)
         self._adopting = self._adopt(loaded, Resumption(self._settings, extents))

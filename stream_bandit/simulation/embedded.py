@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager
 
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
-from stream_bandit.service.broker import BrokerUnavailable, Extent
-from stream_bandit.service.clients import consumer_config
-from stream_bandit.service.kafka import KafkaBroker
-from stream_bandit.service.logs import LibrdkafkaLog
-from stream_bandit.service.topics import TIMEOUT_S
+from stream_bandit.kafka.broker import BrokerUnavailable, Extent
+from stream_bandit.kafka.client import KafkaBroker
+from stream_bandit.kafka.config import consumer_config
+from stream_bandit.kafka.topics import TIMEOUT_S
+from stream_bandit.logs import LibrdkafkaLog
 from stream_bandit.service.worker import Worker
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store

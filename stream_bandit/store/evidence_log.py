@@ -9,7 +9,7 @@ from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine import forget_past_periods
 from stream_bandit.evidence import Ledger
 from stream_bandit.store.database import StoreUnavailable, upsert
-from stream_bandit.store.records import Change, News, Rewound
+from stream_bandit.store.records import Change, EvidenceDelta, Rewound
 from stream_bandit.store.tables import deployments, evidence, rows_of
 
 CHANGES_PER_BASE = 64
@@ -21,7 +21,7 @@ _MINUTE, _HOUR = 60_000, 3_600_000
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
 
 
-def total(news: News) -> Ledger:
+def total(news: EvidenceDelta) -> Ledger:
     ledger = Ledger()
     for part in news.parts:
         ledger.merge(part)
@@ -62,7 +62,7 @@ class EvidenceLog:
         if self.lost([change]):
             raise Rewound(f"change number {change.seq} of the evidence")
 
-    def since(self, seen: Change | None, own_token: str = "") -> News:
+    def since(self, seen: Change | None, own_token: str = "") -> EvidenceDelta:
         """Other writers' changes after `seen`; or everything, if that is None or too old to be checked."""
         latest = self.latest()
         if seen is not None:
@@ -71,7 +71,7 @@ class EvidenceLog:
                 return self._news(seen.seq, latest, parts, complete=False)
         return self.through(latest)
 
-    def through(self, seq: int) -> News:
+    def through(self, seq: int) -> EvidenceDelta:
         newest = sa.select(evidence.c.seq, evidence.c.data).where(self._bases, evidence.c.seq <= seq)
         base = self._connection.execute(newest.order_by(evidence.c.seq.desc()).limit(1)).first()
         parts = self._between(base.seq if base else 0, seq)
@@ -110,10 +110,10 @@ class EvidenceLog:
                 periods.add((spacing, base.created_at // spacing))
         self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq.in_(surplus)))
 
-    def _news(self, after: int, through: int, parts: list[Arrays], complete: bool) -> News:
+    def _news(self, after: int, through: int, parts: list[Arrays], complete: bool) -> EvidenceDelta:
         in_range = evidence.c.seq.between(after + 1, through)
         model_changes = self._find(in_range & evidence.c.token.in_([ROLLBACK, WARM_START])) if parts else []
-        return News(self.change(through) or Change(through), parts, complete, model_changes)
+        return EvidenceDelta(self.change(through) or Change(through), parts, complete, model_changes)
 
     def _find(self, condition: sa.ColumnElement[bool]) -> list[Change]:
         query = sa.select(*evidence.c["seq", "token", "created_at"]).where(self._changes, condition)

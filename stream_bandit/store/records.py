@@ -36,7 +36,7 @@ class LastSeen:
     epochs: dict[int, int]  # by shard
     checkpoints: dict[int, str | None]  # the token of each shard's last checkpoint
     evidence: Change
-    server: str  # the identity of the database server, from `Claim` or `News`
+    server: str  # the identity of the database server, from `Claim` or `EvidenceDelta`
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class News:
+class EvidenceDelta:
     """Evidence that the reader has not seen, up to and including the change `latest`."""
 
     latest: Change

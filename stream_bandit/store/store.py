@@ -18,7 +18,7 @@ from stream_bandit.store.database import Database, upsert
 from stream_bandit.store.evidence_log import WARM_START, EvidenceLog
 from stream_bandit.store.history import History, State
 from stream_bandit.store.readable import ReadableRows
-from stream_bandit.store.records import Change, Checkpoint, Claim, Fenced, LastSeen, News, Rewound, StoredShard
+from stream_bandit.store.records import Change, Checkpoint, Claim, EvidenceDelta, Fenced, LastSeen, Rewound, StoredShard
 from stream_bandit.store.tables import checkpoints, deployments, rows_of, segments, shards
 from stream_bandit.store.workers import Roster, RunningWorker, WorkerRows
 
@@ -73,7 +73,7 @@ class Store:
         with self._database.transaction() as connection:
             yield from connection.scalars(query.order_by(segments.c.newest).execution_options(yield_per=64))
 
-    def save(self, checkpoint: Checkpoint, seen: LastSeen) -> News:
+    def save(self, checkpoint: Checkpoint, seen: LastSeen) -> EvidenceDelta:
         """Store the checkpoint in one transaction, and return the evidence from others that is new to its worker.
 
         Raises Fenced if a shard has a new owner, and Rewound if the database has lost anything in `seen`.
@@ -93,7 +93,7 @@ class Store:
             self._compact(checkpoint, news.latest)
         return replace(news, lease=lease)
 
-    def news(self, seen: LastSeen | None) -> News:
+    def news(self, seen: LastSeen | None) -> EvidenceDelta:
         """The evidence that is new to a worker, with the same checks as `save`. With None, all the evidence."""
         if seen is not None:
             return self._news(seen)
@@ -186,7 +186,7 @@ class Store:
         with self._database.transaction() as connection:
             return WorkerRows(connection, self._deployment).running(now_ms)
 
-    def _news(self, seen: LastSeen, own_token: str = "") -> News:
+    def _news(self, seen: LastSeen, own_token: str = "") -> EvidenceDelta:
         with self._database.snapshot() as connection:
             server = self._database.identity(connection)
             if not own_token:  # A checkpoint has just passed the fence.

@@ -17,12 +17,12 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import Events, Requests
 from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
-from stream_bandit.wire import bulk, framing, single
+from stream_bandit.wire.avro import bulk, framing, single
+from stream_bandit.wire.avro.registry import Backoff, Registry
+from stream_bandit.wire.avro.resolution import Resolver
+from stream_bandit.wire.avro.schemas import ROLE_OF_KIND, own_schema, read_schema_file
+from stream_bandit.wire.avro.writers import Writers
 from stream_bandit.wire.records import clicks_of, requests_of, time_faults
-from stream_bandit.wire.registry import Backoff, Registry
-from stream_bandit.wire.resolution import Resolver
-from stream_bandit.wire.schemas import ROLE_OF_KIND, own_schema, read_schema_file
-from stream_bandit.wire.writers import Writers
 
 _Batch = TypeVar("_Batch", Requests, Events)
 _TOO_LARGE = f"the message is larger than {limits.MAX_MESSAGE_BYTES} bytes"

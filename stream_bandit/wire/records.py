@@ -14,7 +14,7 @@ from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import group_equal
 from stream_bandit.engine import REASON_NAMES, DecisionRows, Events, Offer, Requests, events_from, requests_from
-from stream_bandit.wire.schemas import own_schema
+from stream_bandit.wire.avro.schemas import own_schema
 
 _EARLIEST_MS = 10**11  # 1973 as milliseconds, and the year 5138 as seconds
 _MILLIS = pa.timestamp("ms")

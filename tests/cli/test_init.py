@@ -2,7 +2,7 @@ import pytest
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
 from stream_bandit import StreamBanditError
-from stream_bandit.service.topics import check_topics
+from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
 from tests.services.kafka import configure_topic
 

@@ -7,7 +7,7 @@ import typer
 from stream_bandit import InvalidInput
 from stream_bandit.cli import app
 from stream_bandit.cli.sources import load_settings
-from stream_bandit.service.clients import consumer_config, producer_config
+from stream_bandit.kafka.config import consumer_config, producer_config
 from stream_bandit.settings import Settings
 from tests.services.server import free_ports
 
@@ -99,7 +99,7 @@ def test_misspelt_variable_is_pointed_out(monkeypatch, capsys):
 
 
 def test_unreachable_broker_is_one_line_without_the_password(cli, monkeypatch):
-    monkeypatch.setattr("stream_bandit.service.topics.TIMEOUT_S", 1)
+    monkeypatch.setattr("stream_bandit.kafka.topics.TIMEOUT_S", 1)
     [port] = free_ports(1)
 
     error = cli("ads", "list", "--brokers", f"127.0.0.1:{port}", "-X", "sasl.password=hush").error

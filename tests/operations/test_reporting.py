@@ -14,14 +14,14 @@ from stream_bandit.engine import lift
 from stream_bandit.service.monitoring import metrics
 from stream_bandit.service.monitoring.alarms import ADVICE
 from stream_bandit.service.monitoring.endpoints import Endpoints
-from stream_bandit.service.monitoring.vitals import Vitals
+from stream_bandit.service.monitoring.vitals import MetricsSnapshot
 from tests.operations.site import Site, events
 
 ROOT = Path(__file__).parents[2]
 
 METRIC_NAMES = {
     name
-    for metric in metrics.metrics_of(Vitals(0), (), dict.fromkeys(ADVICE, 0))
+    for metric in metrics.metrics_of(MetricsSnapshot(0), (), dict.fromkeys(ADVICE, 0))
     for name in [sample.name for sample in metric.samples] or [metric.name]
 }
 
@@ -119,7 +119,7 @@ def test_lift_interval_covers_the_truth_19_times_in_20():
 
 
 def test_every_event_alarm_and_metric_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "stream_bandit/service").rglob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "stream_bandit").rglob("*.py"))
     logged = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
     metric_names = {re.sub("^stream_bandit_|_(bucket|sum|count)$", "", name) for name in METRIC_NAMES}
     page = (ROOT / "docs/operations.md").read_text()

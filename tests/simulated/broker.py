@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from stream_bandit.service.broker import BrokerUnavailable, Extent, Messages, Refusal, TopicMissing
+from stream_bandit.kafka.broker import BrokerUnavailable, Extent, Messages, Refusal, TopicMissing
 
 INPUTS = ("catalog", "requests", "clicks", "renders")
 TOO_LARGE = Refusal("Broker: Message size too large")

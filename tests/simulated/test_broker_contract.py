@@ -9,9 +9,9 @@ import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
-from stream_bandit.service.broker import BrokerUnavailable, Refusal, TopicMissing
-from stream_bandit.service.kafka import KafkaBroker
-from stream_bandit.service.topics import create_topics
+from stream_bandit.kafka.broker import BrokerUnavailable, Refusal, TopicMissing
+from stream_bandit.kafka.client import KafkaBroker
+from stream_bandit.kafka.topics import create_topics
 from stream_bandit.settings import Settings
 from tests.services.kafka import configure_topic
 from tests.simulated.broker import Broker, Clock, Cluster

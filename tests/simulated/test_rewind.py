@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stream_bandit.evidence import CLICKS, TRIES
-from stream_bandit.service.broker import BrokerUnavailable
+from stream_bandit.kafka.broker import BrokerUnavailable
 from stream_bandit.store.database import Database
 from stream_bandit.store.evidence_log import total
 from tests.alarms import alarms, raised_and_cleared, still_raised

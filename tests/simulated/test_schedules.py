@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from stream_bandit.service.broker import Refusal
+from stream_bandit.kafka.broker import Refusal
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.position import OffsetsLost
 from stream_bandit.store import Fenced, Rewound, Store

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from uuid import uuid4
 
 from stream_bandit.service.session import Session
-from stream_bandit.store import Checkpoint, LastSeen, News, ShardCheckpoint, Store, StoreUnavailable
+from stream_bandit.store import Checkpoint, EvidenceDelta, LastSeen, ShardCheckpoint, Store, StoreUnavailable
 
 _RETRY_MS = 1000
 _LONGEST_SILENCE_MS = 30_000  # An idle worker still shows in `status` that it is alive.
@@ -31,7 +31,7 @@ class Checkpointer:
         self._session, self._store, self._executor = session, store, executor
         self._clock = session.context.clock
         self._pending: PendingCheckpoint | None = None
-        self._job: Future[News] | None = None
+        self._job: Future[EvidenceDelta] | None = None
         self._saved_counts: Counter[str] = Counter()
         self._due_at = 0
         self._stored_at: int | None = None

@@ -14,13 +14,13 @@ from stream_bandit import wire
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.engine import AFTER_TIME, Ad, State, ad_keys_in, parse_ad, read_checkpoint
 from stream_bandit.errors import DamagedState
-from stream_bandit.service.broker import Messages
-from stream_bandit.service.feed import Feed
+from stream_bandit.kafka.broker import Messages
+from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.position import EventOffsets, Position, Resumption
 from stream_bandit.service.session import Session
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
-from stream_bandit.store import Change, LastSeen, News, Store, StoredShard
+from stream_bandit.store import Change, EvidenceDelta, LastSeen, Store, StoredShard
 
 log = structlog.get_logger()
 
@@ -35,7 +35,7 @@ class Loaded:
     server: str
     positions: dict[int, Position]
     states: list[State]  # One for each checkpoint that the shards point to.
-    evidence: News | None  # None if the shards join a session that has it already
+    evidence: EvidenceDelta | None  # None if the shards join a session that has it already
     lost_changes: list[Change]
     ads: list[Ad]  # empty if the session has them already
     catalog_position: tuple[str | None, int]

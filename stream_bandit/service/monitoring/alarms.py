@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stream_bandit.service.logs import log
-from stream_bandit.service.monitoring.vitals import REASONS, SHOWN, Vitals
+from stream_bandit.logs import log
+from stream_bandit.service.monitoring.vitals import REASONS, SHOWN, MetricsSnapshot
 from stream_bandit.settings import Settings
 
 # Whether to raise an alarm (True), clear it (False) or leave it as it is (None), and the evidence to log.
@@ -162,11 +162,11 @@ class _Share:
     # impressions for each one that was open when it began.
     turnover: float = 0
     lasting_s: float = 0  # The share must stay high from one sample until another this much later.
-    start: Vitals | None = None
+    start: MetricsSnapshot | None = None
     high_since: int | None = None
 
-    def judge(self, now: Vitals) -> Verdict:
-        start = self.start or Vitals(0)
+    def judge(self, now: MetricsSnapshot) -> Verdict:
+        start = self.start or MetricsSnapshot(0)
         bad, among, shown = (now.total(*names) - start.total(*names) for names in (self.bad, self.among, SHOWN))
         if among < self.least or shown < self.turnover * start.open_impressions:
             return None, {}
@@ -184,11 +184,11 @@ class _Renders:
     """Judges whether renders have stopped: many ads were decided since the last one, and a while has passed since."""
 
     def __init__(self) -> None:
-        self._at_last_render = Vitals(0)
+        self._at_last_render = MetricsSnapshot(0)
         self._overdue_at: int | None = None
         self._renders_when_stopped = 0
 
-    def judge(self, now: Vitals) -> Verdict:
+    def judge(self, now: MetricsSnapshot) -> Verdict:
         renders = now.counts["renders"]
         if renders > self._at_last_render.counts["renders"]:
             self._at_last_render, self._overdue_at = now, None
@@ -212,7 +212,7 @@ class Alarms:
         self._unreported: set[str] = set()
         self._lock = threading.Lock()  # A stuck loop's alarm is raised from another thread.
         self._overdue_s = max(10, 5 * settings.checkpoint_s)
-        self._last = Vitals(0)
+        self._last = MetricsSnapshot(0)
         self._credited_when_paused = 0
         self._judges: dict[str, _Share | _Renders] = {
             "clicks_unmatched": _Share(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
@@ -230,7 +230,7 @@ class Alarms:
         if settings.renders:
             self._judges["renders_stopped"] = _Renders()
 
-    def review(self, now: Vitals) -> None:
+    def review(self, now: MetricsSnapshot) -> None:
         verdicts = {name: judge.judge(now) for name, judge in self._judges.items()}
         last, self._last = self._last, now
         if now.total("dead_letters", *REASONS) == last.total("dead_letters", *REASONS):

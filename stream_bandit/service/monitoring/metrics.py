@@ -7,13 +7,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from stream_bandit.service.monitoring.alarms import ADVICE
-from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, LATENCY_BOUNDS_MS, REASONS, Vitals
+from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, LATENCY_BOUNDS_MS, REASONS, MetricsSnapshot
 
 _PREFIX = "stream_bandit_"
 _Family = CounterMetricFamily | GaugeMetricFamily
 
 
-def metrics_of(vitals: Vitals, raised: Collection[str], times_raised: Mapping[str, int]) -> Iterator[Metric]:
+def metrics_of(vitals: MetricsSnapshot, raised: Collection[str], times_raised: Mapping[str, int]) -> Iterator[Metric]:
     counts = vitals.counts
     yield _by(CounterMetricFamily, "decisions", "Decisions written.", "reason", {r: counts[r] for r in REASONS})
     yield _by(CounterMetricFamily, "clicks", "Clicks joined.", "outcome", {o: counts[o] for o in CLICK_OUTCOMES})

@@ -12,9 +12,9 @@ from prometheus_client.core import Metric
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import Metrics
-from stream_bandit.service.broker import Clock, Extent
-from stream_bandit.service.feed import Feed
-from stream_bandit.service.logs import log
+from stream_bandit.kafka.broker import Clock, Extent
+from stream_bandit.kafka.feed import Feed
+from stream_bandit.logs import log
 from stream_bandit.service.monitoring.alarms import Alarms, Verdict
 from stream_bandit.service.monitoring.metrics import metrics_of
 from stream_bandit.service.monitoring.orphans import OrphanCounter
@@ -22,7 +22,7 @@ from stream_bandit.service.monitoring.outages import KINDS, Outages
 from stream_bandit.service.monitoring.peers import Agreement, CheckIns
 from stream_bandit.service.monitoring.progress import FeedProgress, ShardProgress
 from stream_bandit.service.monitoring.summary import Leaders, summary_of
-from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, Vitals
+from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, MetricsSnapshot
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store, StoreUnavailable
 
@@ -65,7 +65,7 @@ class Monitor:
         self._slow_ms = 1000 * (settings.deadline_s / 2 or _SLOW_S)
         self._counts: Counter[str] = Counter()
         self._latencies = np.zeros(len(LATENCY_BOUNDS_MS), np.int64)
-        self._vitals = self._summarised = Vitals(self._stepped_at)
+        self._vitals = self._summarised = MetricsSnapshot(self._stepped_at)
         self._alarms = Alarms(settings)
         self._watch: _Watch | None = None
         self._orphans: OrphanCounter | None = None
@@ -195,7 +195,9 @@ class Monitor:
         self._count_orphans(session, now)
         state = {} if self._watch is None else self._follow(self._watch)
         age_s = (now - self._checkpointed_at) / 1000
-        self._vitals = Vitals(now, self._counts.copy(), self._latencies.copy(), checkpoint_age_s=age_s, **state)
+        self._vitals = MetricsSnapshot(
+            now, self._counts.copy(), self._latencies.copy(), checkpoint_age_s=age_s, **state
+        )
         self._alarms.apply(self._judge_feeds(session, now) | self._judge_other_workers(session, now), now)
 
     def _judge_feeds(self, session: Observed | None, now: int) -> dict[str, Verdict]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stream_bandit.service.logs import log
+from stream_bandit.logs import log
 from stream_bandit.service.monitoring.alarms import Verdict
 
 # A part that fails again within this time is in the same outage, so its alarm does not flap.

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from stream_bandit.engine import Options
+from stream_bandit.kafka.broker import Clock
 from stream_bandit.policies import parse_policy
-from stream_bandit.service.broker import Clock
 from stream_bandit.service.monitoring.alarms import Verdict
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, StoreUnavailable
 from stream_bandit.store.workers import Roster, RunningWorker, disagreements
-from stream_bandit.wire.schemas import read_schema_file
+from stream_bandit.wire.avro.schemas import read_schema_file
 
 _CHECK_IN_MS = 5000
 _CHECK_OUT_S = 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from stream_bandit.service.broker import Extent
+from stream_bandit.kafka.broker import Extent
 from stream_bandit.service.monitoring.alarms import Verdict
 
 _STALLED_MS = 60_000  # Kafka's own producers abort a transaction after this long, unless they are set otherwise.

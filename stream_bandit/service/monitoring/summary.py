@@ -6,12 +6,12 @@ import numpy as np
 
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Metrics
-from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, REASONS, Vitals, latency_within
+from stream_bandit.service.monitoring.vitals import CLICK_OUTCOMES, REASONS, MetricsSnapshot, latency_within
 
 _LEADING_ADS = 3
 
 
-def summary_of(last: Vitals, now: Vitals) -> dict[str, Any]:
+def summary_of(last: MetricsSnapshot, now: MetricsSnapshot) -> dict[str, Any]:
     """Counts, rates and shares are those of the period between the two readings."""
     counts, seconds = now.counts - last.counts, max(1, now.at_ms - last.at_ms) / 1000
     decisions, latencies = sum(counts[reason] for reason in REASONS), now.latencies - last.latencies

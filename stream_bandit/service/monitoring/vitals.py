@@ -16,7 +16,7 @@ LATENCY_BOUNDS_MS = np.array([1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 200, 5
 
 
 @dataclass(frozen=True)
-class Vitals:
+class MetricsSnapshot:
     """Counts run from the worker's start, and never fall."""
 
     at_ms: int

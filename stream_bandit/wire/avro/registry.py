@@ -15,8 +15,8 @@ import fastavro
 from cachetools import LRUCache
 
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.wire.plain import PARSE_ERRORS
-from stream_bandit.wire.schemas import Schema
+from stream_bandit.wire.avro.plain import PARSE_ERRORS
+from stream_bandit.wire.avro.schemas import Schema
 
 _Answer = TypeVar("_Answer")
 

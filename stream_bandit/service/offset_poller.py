@@ -2,7 +2,7 @@
 
 from concurrent.futures import Executor, Future
 
-from stream_bandit.service.broker import BrokerUnavailable, Extent, TopicMissing
+from stream_bandit.kafka.broker import BrokerUnavailable, Extent, TopicMissing
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.settings import Role
 
@@ -10,7 +10,7 @@ _EVERY_MS = 1000
 _MISSES_TO_BELIEVE = 5  # A broker that is starting up may not know a topic yet.
 
 
-class Surveyor:
+class OffsetPoller:
     def __init__(self, context: WorkerContext, executor: Executor) -> None:
         self._context, self._executor = context, executor
         self._job: Future[dict[Role, Extent]] | None = None

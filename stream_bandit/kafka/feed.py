@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from stream_bandit.service.broker import BrokerUnavailable, Messages, Reader
+from stream_bandit.kafka.broker import BrokerUnavailable, Messages, Reader
 
 _PATIENCE_READS, _WAIT_S = 100, 0.1
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from stream_bandit.engine import parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.broker import SystemClock
-from stream_bandit.service.commands.publisher import Publisher
-from stream_bandit.service.commands.reader import TopicReader
-from stream_bandit.service.topics import check_topics
+from stream_bandit.kafka.broker import SystemClock
+from stream_bandit.kafka.publisher import Publisher
+from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Role, Settings
 from stream_bandit.wire import Codec
 

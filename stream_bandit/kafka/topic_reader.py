@@ -8,11 +8,11 @@ import numpy as np
 from confluent_kafka import KafkaException, TopicPartition
 
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import Messages
-from stream_bandit.service.clients import consumer_config
-from stream_bandit.service.feed import Feed
-from stream_bandit.service.kafka_reader import KafkaReader
-from stream_bandit.service.topics import TIMEOUT_S
+from stream_bandit.kafka.broker import Messages
+from stream_bandit.kafka.config import consumer_config
+from stream_bandit.kafka.feed import Feed
+from stream_bandit.kafka.reader import KafkaReader
+from stream_bandit.kafka.topics import TIMEOUT_S
 from stream_bandit.settings import Role, Settings
 
 _BATCH = 10_000

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit.errors import InvalidInput
-from stream_bandit.wire import bulk, single
-from stream_bandit.wire.plain import PARSE_ERRORS, plain_schema, types_within, without_null
-from stream_bandit.wire.schemas import OwnSchema, Schema, own_kind_of
+from stream_bandit.wire.avro import bulk, single
+from stream_bandit.wire.avro.plain import PARSE_ERRORS, plain_schema, types_within, without_null
+from stream_bandit.wire.avro.schemas import OwnSchema, Schema, own_kind_of
 
 _TICKS_PER_MS = {"timestamp-micros": 1_000, "timestamp-nanos": 1_000_000}
 _PROMOTIONS = {("int", "long"), ("int", "double"), ("long", "double"), ("float", "double")}

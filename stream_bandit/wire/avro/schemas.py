@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from stream_bandit import resources
 from stream_bandit.errors import InvalidInput
-from stream_bandit.wire import bulk
-from stream_bandit.wire.plain import PARSE_ERRORS, plain_schema
+from stream_bandit.wire.avro import bulk
+from stream_bandit.wire.avro.plain import PARSE_ERRORS, plain_schema
 
 Schema: TypeAlias = dict[str, Any]
 

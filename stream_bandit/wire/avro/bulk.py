@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyruhvro
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.wire.plain import types_within
+from stream_bandit.wire.avro.plain import types_within
 
 CUT_OFF = "the Avro body is cut off, holds an impossible length, or was not written with the schema it names"
 TRAILING_BYTES = "the Avro body is followed by trailing bytes"

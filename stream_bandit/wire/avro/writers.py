@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from cachetools import LRUCache, TTLCache
 
 from stream_bandit.errors import InvalidInput
-from stream_bandit.wire import framing
-from stream_bandit.wire.registry import Registry
-from stream_bandit.wire.resolution import Resolver
-from stream_bandit.wire.schemas import Schema, own_schema, released_schemas
+from stream_bandit.wire.avro import framing
+from stream_bandit.wire.avro.registry import Registry
+from stream_bandit.wire.avro.resolution import Resolver
+from stream_bandit.wire.avro.schemas import Schema, own_schema, released_schemas
 
 _MOST_SCHEMAS, _MOST_REFUSALS = 1_000, 10_000
 _REFUSAL_S = 10  # A flood with one unknown id asks the registry once, and an id imported later is still found.

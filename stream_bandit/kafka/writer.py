@@ -13,8 +13,8 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import last_rows
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import Acknowledge, BrokerUnavailable, Headers, Refusal, TopicMissing
-from stream_bandit.service.clients import producer_config
+from stream_bandit.kafka.broker import Acknowledge, BrokerUnavailable, Headers, Refusal, TopicMissing
+from stream_bandit.kafka.config import producer_config
 from stream_bandit.settings import Role, Settings
 
 _STALLED_S = 5.0

@@ -11,7 +11,7 @@ from confluent_kafka.cimpl import NewTopic
 
 from stream_bandit import limits
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.clients import admin_config
+from stream_bandit.kafka.config import admin_config
 from stream_bandit.settings import Role, Settings
 
 TIMEOUT_S = 5

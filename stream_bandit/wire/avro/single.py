@@ -8,8 +8,8 @@ import fastavro
 from fastavro.validation import validate
 
 from stream_bandit.errors import InvalidInput
-from stream_bandit.wire.bulk import CUT_OFF, NOT_UTF8, TRAILING_BYTES
-from stream_bandit.wire.schemas import OwnSchema
+from stream_bandit.wire.avro.bulk import CUT_OFF, NOT_UTF8, TRAILING_BYTES
+from stream_bandit.wire.avro.schemas import OwnSchema
 
 
 def read(body: bytes, parsed_schema: Any) -> Any:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stream_bandit.errors import InvalidInput
-from stream_bandit.service.logs import LibrdkafkaLog
+from stream_bandit.logs import LibrdkafkaLog
 from stream_bandit.settings import Settings
 
 _COMMON = {

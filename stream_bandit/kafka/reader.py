@@ -18,7 +18,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 from stream_bandit import limits
 from stream_bandit.columns.key_index import last_rows
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import Messages, Unreadable
+from stream_bandit.kafka.broker import Messages, Unreadable
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from typing import Any
 from confluent_kafka import KafkaError, Message, Producer
 
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.clients import producer_config
+from stream_bandit.kafka.config import producer_config
 from stream_bandit.settings import Role, Settings
 
 _PATIENCE_S = 30

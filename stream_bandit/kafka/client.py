@@ -19,10 +19,10 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.service.broker import BrokerUnavailable, Extent, Member, TopicMissing
-from stream_bandit.service.clients import admin_config, consumer_config
-from stream_bandit.service.kafka_reader import KafkaReader
-from stream_bandit.service.kafka_writer import KafkaWriter
+from stream_bandit.kafka.broker import BrokerUnavailable, Extent, Member, TopicMissing
+from stream_bandit.kafka.config import admin_config, consumer_config
+from stream_bandit.kafka.reader import KafkaReader
+from stream_bandit.kafka.writer import KafkaWriter
 from stream_bandit.settings import Role, Settings
 
 _TIMEOUT_S = 2.0  # A question that went to a dead broker holds up a recovery for this long.
