@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from stream_bandit.admin import dead_letters
 from stream_bandit.admin.dead_letters import RESENT, DeadLetter
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
 from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
 from stream_bandit.kafka.broker import SystemClock
-from stream_bandit.service.commands import dead_letters
 from stream_bandit.settings import Settings
 
 app = typer.Typer(help="Messages that could not be used.\n\nExample: stream-bandit dead-letters list")
