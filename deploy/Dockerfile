@@ -14,7 +14,7 @@ ENV PATH=/opt/stream-bandit/bin:$PATH \
     NUMBA_CACHE_DIR=/var/cache/stream-bandit \
     NUMBA_CPU_NAME=generic \
     OMP_NUM_THREADS=1
-RUN ["python", "-c", "import stream_bandit.service.warm_up as w, stream_bandit.settings as s; w.warm_up(s.Settings())"]
+RUN ["python", "-c", "import stream_bandit.service.run as w, stream_bandit.settings as s; w.warm_up(s.Settings())"]
 
 ENTRYPOINT ["stream-bandit"]
 CMD ["run"]

@@ -13,7 +13,7 @@ import structlog
 
 from benchmarks.speed import traffic
 from stream_bandit import wire
-from stream_bandit.service.warm_up import warm_up
+from stream_bandit.service.run import warm_up
 from tests.simulated.deployment import Deployment
 
 _SECONDS, _RATE = 20, 10_000

@@ -10,7 +10,7 @@ import pyarrow as pa
 from benchmarks.speed import traffic
 from benchmarks.speed.deployment import Deployment
 from stream_bandit.wire import Codec
-from stream_bandit.wire.avro import bulk
+from stream_bandit.wire.avro import bodies
 from stream_bandit.wire.avro.schemas import own_schema
 from tests.wire.registry_server import RegistryServer
 
@@ -80,7 +80,7 @@ def _in_three_versions(records, registry):
     for turn, fields in enumerate((ours["fields"], older, newer)):
         schema = {"type": "record", "name": "AdCall", "fields": fields}
         part = records.select([field["name"] for field in fields]).take(np.arange(turn, len(records), 3))
-        values[turn::3] = bulk.write(part, json.dumps(schema), registry.add("requests-value", schema))
+        values[turn::3] = bodies.write_batch(part, json.dumps(schema), registry.add("requests-value", schema))
     return values
 
 

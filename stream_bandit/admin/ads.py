@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from stream_bandit.engine import Ad, parse_ad
-from stream_bandit.kafka.publisher import Publisher
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import Publisher, TopicReader
 from stream_bandit.kafka.topics import check_topics
-from stream_bandit.service.catalog_changes import changes_in
+from stream_bandit.service.catalog import changes_in
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.wire import Codec

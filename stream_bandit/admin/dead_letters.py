@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from stream_bandit.engine import parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.kafka.broker import SystemClock
-from stream_bandit.kafka.publisher import Publisher
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import Publisher, TopicReader
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Role, Settings
+from stream_bandit.timing import SystemClock
 from stream_bandit.wire import Codec
 
 RESENT = "re-sent"
@@ -75,5 +74,5 @@ def _fault_of(letter: DeadLetter, codec: Codec) -> str | None:
         return None
     values, now = [letter.value], SystemClock().now_ms()
     kind = "render" if letter.role == "renders" else "click"
-    decoded, _ = codec.requests(values, now) if letter.role == "requests" else codec.clicks(values, now, kind)
+    decoded, _ = codec.requests(values, now) if letter.role == "requests" else codec.events(kind, values, now)
     return next((cause for _, cause in decoded.rejected), None)

@@ -17,5 +17,5 @@ def explain_sample(store: Store, request: Requests) -> tuple[list[dict[str, Any]
     segments = store.segments([row["shard"] for row in store.status()["shards"]]) if needs_caps else ()
     core = Core.from_state(read_checkpoint(worker_state, segments, only_key=user))
     core.update_catalog(ads)
-    core.add_evidence(store.news(None).parts)
+    core.add_evidence(store.read_evidence().parts)
     return core.explain(request), core.options()

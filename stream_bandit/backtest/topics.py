@@ -17,11 +17,12 @@ from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_va
 from stream_bandit.backtest.spool import Spool
 from stream_bandit.engine import BEFORE_TIME, Reason
 from stream_bandit.errors import InvalidInput
-from stream_bandit.kafka.broker import SystemClock, places_of, receipts_of
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.broker import places_of, receipts_of
+from stream_bandit.kafka.standalone import TopicReader
 from stream_bandit.kafka.topics import Cluster, check_topics
-from stream_bandit.service.catalog_changes import Change, changes_in
+from stream_bandit.service.catalog import AdChange, changes_in
 from stream_bandit.settings import Role, Settings
+from stream_bandit.timing import SystemClock
 from stream_bandit.wire import Codec
 
 _UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version", "decided_at", "epoch", "campaign_id"]
@@ -76,7 +77,7 @@ class _Topics:
     def renders(self, now_ms: int) -> Iterator[pa.RecordBatch]:
         return self._records("renders", "render", now_ms)
 
-    def catalog(self) -> Iterator[Change]:
+    def catalog(self) -> Iterator[AdChange]:
         with TopicReader(self._settings, "catalog", 1) as reader:
             self.notes["Changes to the catalog that retention has removed: {}."] += reader.spans()[0][0]
             for messages in reader.to_end({}):

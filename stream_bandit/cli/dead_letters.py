@@ -12,8 +12,8 @@ from stream_bandit.admin.dead_letters import RESENT, DeadLetter
 from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
 from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
-from stream_bandit.kafka.broker import SystemClock
 from stream_bandit.settings import Settings
+from stream_bandit.timing import SystemClock
 
 app = typer.Typer(help="Messages that could not be used.\n\nExample: stream-bandit dead-letters list")
 Source = Annotated[Literal["catalog", "requests", "clicks", "renders"] | None, typer.Option(help="Only this topic's.")]

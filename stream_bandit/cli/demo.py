@@ -17,14 +17,14 @@ from stream_bandit.cli.status import interval
 from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
 from stream_bandit.engine import Ad
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import SystemClock
-from stream_bandit.kafka.topic_reader import TopicReader
-from stream_bandit.service.warm_up import warm_up
+from stream_bandit.kafka.standalone import TopicReader
+from stream_bandit.service.run import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience
 from stream_bandit.simulation.embedded import PARTITIONS, embedded_services, running_worker
 from stream_bandit.simulation.traffic import Traffic
 from stream_bandit.store import Store
+from stream_bandit.timing import SystemClock
 
 _RATE = 4_000
 _REQUESTS = 30_000

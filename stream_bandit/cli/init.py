@@ -9,7 +9,7 @@ from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import say, warn
 from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.topics import DEFAULT_PARTITIONS, create_topics, find_risks
-from stream_bandit.service.warm_up import warm_up
+from stream_bandit.service.run import warm_up
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 

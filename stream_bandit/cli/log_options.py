@@ -8,7 +8,7 @@ import typer
 
 from stream_bandit.cli.times import time_ago
 from stream_bandit.errors import InvalidInput
-from stream_bandit.kafka.broker import SystemClock
+from stream_bandit.timing import SystemClock
 
 if TYPE_CHECKING:
     from stream_bandit.backtest import Layout, Period

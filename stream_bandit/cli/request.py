@@ -11,11 +11,10 @@ from stream_bandit.cli.request_options import Candidates, Context, Exclude, Numb
 from stream_bandit.cli.terminal import print_json
 from stream_bandit.engine import refuse_faults, requests_from
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import SystemClock
-from stream_bandit.kafka.publisher import Publisher
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import Publisher, TopicReader
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
+from stream_bandit.timing import SystemClock
 from stream_bandit.wire import Codec
 
 

@@ -9,9 +9,9 @@ from stream_bandit.cli.options import with_settings
 from stream_bandit.cli.terminal import print_table, say
 from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
 from stream_bandit.errors import InvalidInput
-from stream_bandit.kafka.broker import SystemClock
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
+from stream_bandit.timing import SystemClock
 
 
 @with_settings("database")

@@ -11,7 +11,7 @@ from stream_bandit.cli.options import KAFKA, with_settings
 from stream_bandit.cli.terminal import counted, every, print_table, say, stop_on_signal
 from stream_bandit.engine import Ad
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import TopicReader
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience, sample_ad_ids, true_rates

@@ -8,10 +8,10 @@ import typer
 
 from stream_bandit.cli.options import with_settings
 from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
-from stream_bandit.kafka.broker import SystemClock
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.store.workers import RUNNING_MS, RunningWorker, disagreements, values_by_setting
+from stream_bandit.timing import SystemClock
 
 _ALWAYS_SHOWN = ("requests", "clicks")
 _WARNINGS = {

@@ -40,13 +40,12 @@ def warm_start(
     """
     from stream_bandit.backtest import evidence_from, open_file
     from stream_bandit.store import Store
-    from stream_bandit.store.evidence_log import total
 
     settings.require("database")
     layout, period = layout_of(column, context_columns, numbers, "optional"), period_of(start, end)
     with closing(Store(settings.database, settings.prefix)) as store:
         store.check()
-        if not add and total(store.news(None)).ads.sums.any():
+        if not add and store.read_evidence().total().ads.sums.any():
             raise InvalidInput(
                 "This deployment has learned something already, and a log loaded twice would count twice. "
                 "Pass --add if this one is new to it."

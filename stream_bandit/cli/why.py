@@ -19,10 +19,10 @@ from stream_bandit.cli.request_options import (
 )
 from stream_bandit.cli.terminal import AsJson, print_json, print_table, say, warn
 from stream_bandit.engine import Instant, refuse_faults, requests_from
-from stream_bandit.kafka.broker import SystemClock
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.store.workers import disagreements
+from stream_bandit.timing import SystemClock
 
 
 @with_settings("database")

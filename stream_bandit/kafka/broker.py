@@ -1,6 +1,5 @@
 """What a worker needs from Kafka and from time. Topics go by their roles, such as "requests"."""
 
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -32,24 +31,8 @@ class TopicMissing(StreamBanditError):
     pass
 
 
-class Clock(Protocol):
-    def now_ms(self) -> int:
-        """Wall time, to compare with timestamps."""
-
-    def elapsed_ms(self) -> int:
-        """Time that never jumps, to measure intervals."""
-
-
-class SystemClock:
-    def now_ms(self) -> int:
-        return time.time_ns() // 1_000_000
-
-    def elapsed_ms(self) -> int:
-        return time.monotonic_ns() // 1_000_000
-
-
 @dataclass(frozen=True)
-class Extent:
+class TopicOffsets:
     """The offsets that a topic holds, by partition. Only for clicks and renders do `ends` pass open transactions."""
 
     topic_id: str
@@ -138,7 +121,7 @@ class Member(Protocol):
 class Broker(Protocol):
     def reader(self, role: Role) -> Reader: ...
 
-    def survey(self) -> dict[Role, Extent]:
+    def fetch_offsets(self) -> dict[Role, TopicOffsets]:
         """Every topic in use but the dead letters. Safe to call from another thread."""
 
     def join(self, member: Member) -> None:

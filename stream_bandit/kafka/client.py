@@ -19,7 +19,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import BrokerUnavailable, Extent, Member, TopicMissing
+from stream_bandit.kafka.broker import BrokerUnavailable, Member, TopicMissing, TopicOffsets
 from stream_bandit.kafka.config import admin_config, consumer_config
 from stream_bandit.kafka.reader import KafkaReader
 from stream_bandit.kafka.writer import KafkaWriter
@@ -50,7 +50,7 @@ class KafkaBroker(KafkaWriter):
     def reader(self, role: Role) -> KafkaReader:
         return KafkaReader(self._consumer_config, self._settings.topic(role))
 
-    def survey(self) -> dict[Role, Extent]:
+    def fetch_offsets(self) -> dict[Role, TopicOffsets]:
         try:
             return self._survey(self._admin)
         except BrokerUnavailable:
@@ -58,7 +58,7 @@ class KafkaBroker(KafkaWriter):
             self._admin = AdminClient(admin_config(self._settings))
             raise
 
-    def _survey(self, admin: AdminClient) -> dict[Role, Extent]:
+    def _survey(self, admin: AdminClient) -> dict[Role, TopicOffsets]:
         topics = {role: self._settings.topic(role) for role in self._settings.roles() if role != "dead-letters"}
         admin.poll(0)
         futures: Any = admin.describe_topics(TopicCollection(list(topics.values())), request_timeout=_TIMEOUT_S)
@@ -84,7 +84,7 @@ class KafkaBroker(KafkaWriter):
             return [self._result(topic, answers[partition]).offset for partition in partitions[topic]]
 
         return {
-            role: Extent(
+            role: TopicOffsets(
                 str(described[topic].topic_id),
                 offsets(topic, starts),
                 offsets(topic, written if topic in events else stable),

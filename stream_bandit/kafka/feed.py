@@ -29,7 +29,7 @@ class Feed:
             self._reader.assign({p: at for p, at in self.next_offsets.items() if p not in except_partitions})
             self._unhandled = None
 
-    def pump(self, timeout_s: float = 0) -> int:
+    def handle_batch(self, timeout_s: float = 0) -> int:
         """Handle one batch, and return its size. If the handler raises, it gets the same batch next time."""
         if self._unhandled is None:
             self._unhandled = self._reader.read(self._batch_size, timeout_s)
@@ -49,11 +49,11 @@ class Feed:
     def has_reached(self, ends: list[int]) -> bool:
         return not any(self.lag(ends).values())
 
-    def pump_to(self, ends: list[int]) -> Iterator[None]:
+    def handle_until(self, ends: list[int]) -> Iterator[None]:
         """Handle all before these offsets, and yield after each read."""
         empty_reads = 0
         while not self.has_reached(ends):
-            empty_reads = 0 if self.pump(_WAIT_S) else empty_reads + 1
+            empty_reads = 0 if self.handle_batch(_WAIT_S) else empty_reads + 1
             if empty_reads > _PATIENCE_READS or self.out_of_range:
                 raise BrokerUnavailable("Kafka stopped answering before a topic had been read to its end.")
             yield

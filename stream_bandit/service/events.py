@@ -10,7 +10,7 @@ from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Core, EventKind
-from stream_bandit.kafka.broker import Extent, Messages, places_of, receipts_of
+from stream_bandit.kafka.broker import Messages, TopicOffsets, places_of, receipts_of
 from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.outbox import Outbox
@@ -77,9 +77,9 @@ class EventFeed(Feed):
     def stop_counting(self) -> None:
         self._counted = None
 
-    def follow(self, extent: Extent) -> None:
+    def follow(self, topic: TopicOffsets) -> None:
         """Start reading any partitions that have been added."""
-        if added := {p: start for p, start in enumerate(extent.starts) if p not in self.next_offsets}:
+        if added := {p: start for p, start in enumerate(topic.starts) if p not in self.next_offsets}:
             self.assign(added)
 
     def record(self, positions: dict[int, Position]) -> None:
@@ -95,7 +95,7 @@ class EventFeed(Feed):
 
     def _observe(self, messages: Messages) -> None:
         clock = self._context.clock
-        decoded, events = self._context.codec.clicks(messages.values, clock.now_ms(), self.kind.name)
+        decoded, events = self._context.codec.events(self.kind.name, messages.values, clock.now_ms())
         if self._counted is not None:
             counted = np.array([*self._counted, 0])
             is_new = messages.offsets >= counted[np.minimum(messages.partitions, len(self._counted))]
@@ -103,7 +103,7 @@ class EventFeed(Feed):
             usable = int(np.count_nonzero(is_new[decoded.rows]))
             self._counts[f"{self.role}_read"] += usable
             self._counts["tombstones"] += int(np.count_nonzero(is_new)) - usable - len(rejected)
-            self._outbox.set_aside(self.role, messages, rejected)
+            self._outbox.send_dead_letters(self.role, messages, rejected)
         if len(events):
             events.receipt = receipts_of(messages.partitions, messages.offsets)[decoded.rows]
             self._core.observe(self.kind, events, arrived=clock.elapsed_ms())

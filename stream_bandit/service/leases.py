@@ -2,7 +2,7 @@
 
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import Core, LeaseClaim
-from stream_bandit.kafka.broker import Clock
+from stream_bandit.timing import Clock
 
 _PATIENCE_MS = 500  # Requests wait this long for a first lease. Then they go on without the limited ads.
 _REFILL_MS = 500

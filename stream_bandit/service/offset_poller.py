@@ -2,7 +2,7 @@
 
 from concurrent.futures import Executor, Future
 
-from stream_bandit.kafka.broker import BrokerUnavailable, Extent, TopicMissing
+from stream_bandit.kafka.broker import BrokerUnavailable, TopicMissing, TopicOffsets
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.settings import Role
 
@@ -13,30 +13,30 @@ _MISSES_TO_BELIEVE = 5  # A broker that is starting up may not know a topic yet.
 class OffsetPoller:
     def __init__(self, context: WorkerContext, executor: Executor) -> None:
         self._context, self._executor = context, executor
-        self._job: Future[dict[Role, Extent]] | None = None
+        self._job: Future[dict[Role, TopicOffsets]] | None = None
         self._asked_at = -_EVERY_MS
         self._misses = 0
 
-    def step(self) -> tuple[dict[Role, Extent], int] | None:
+    def step(self) -> tuple[dict[Role, TopicOffsets], int] | None:
         """A survey that has just come back, and when it was asked for."""
         now = self._context.clock.elapsed_ms()
         if self._job is None and now - self._asked_at >= _EVERY_MS:
-            self._job, self._asked_at = self._executor.submit(self._context.broker.survey), now
+            self._job, self._asked_at = self._executor.submit(self._context.broker.fetch_offsets), now
         if self._job is None or not self._job.done():
             return None
-        extents = self._collect()
-        return None if extents is None else (extents, self._asked_at)
+        topics = self._collect()
+        return None if topics is None else (topics, self._asked_at)
 
-    def survey_now(self) -> dict[Role, Extent] | None:
+    def survey_now(self) -> dict[Role, TopicOffsets] | None:
         """Any survey still under way is dropped, since it would be older than this one."""
-        self._job, self._asked_at = self._executor.submit(self._context.broker.survey), -_EVERY_MS
+        self._job, self._asked_at = self._executor.submit(self._context.broker.fetch_offsets), -_EVERY_MS
         return self._collect()
 
-    def _collect(self) -> dict[Role, Extent] | None:
+    def _collect(self) -> dict[Role, TopicOffsets] | None:
         assert self._job is not None
         job, self._job = self._job, None
         try:
-            extents = job.result()
+            topics = job.result()
         except (BrokerUnavailable, TopicMissing) as error:
             self._misses += isinstance(error, TopicMissing)
             if self._misses >= _MISSES_TO_BELIEVE:
@@ -49,4 +49,4 @@ class OffsetPoller:
             self._context.monitor.failing("kafka", cause)
         else:
             self._context.monitor.working("kafka")
-        return extents
+        return topics

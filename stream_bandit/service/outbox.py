@@ -84,7 +84,7 @@ class Outbox:
         """Send a message that later checkpoints wait for. They also wait for whatever `on_done` sends in its place."""
         self._broker.send_one(role, key, value, self._track(on_done), headers, partition, timestamp)
 
-    def set_aside(self, role: Role, messages: Messages, rejected: Sequence[tuple[int, str]]) -> None:
+    def send_dead_letters(self, role: Role, messages: Messages, rejected: Sequence[tuple[int, str]]) -> None:
         """Count these rows as dead letters, and write each one with its place and its cause."""
         topic = self._settings.topic(role)
         for row, cause in rejected:

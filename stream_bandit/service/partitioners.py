@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit.columns.kernel import Array, kernel
-from stream_bandit.kafka.broker import Clock
 from stream_bandit.store import Store, StoreUnavailable
+from stream_bandit.timing import Clock
 from stream_bandit.wire.avro.framing import CONFLUENT, CONFLUENT_BYTES, confluent_header
 
 _LOW_32 = 0xFFFFFFFF

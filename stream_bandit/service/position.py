@@ -10,7 +10,7 @@ import structlog
 from stream_bandit.columns.bundle import nest, pack, section, unpack
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import Extent
+from stream_bandit.kafka.broker import TopicOffsets
 from stream_bandit.settings import Role, Settings
 
 log = structlog.get_logger()
@@ -71,21 +71,21 @@ def _claims_path(role: str) -> str:
 class Resumption:
     """Checks saved offsets against the topics as they are now. It never skips anything unless told to."""
 
-    def __init__(self, settings: Settings, extents: dict[Role, Extent]) -> None:
-        self.extents = extents
+    def __init__(self, settings: Settings, topics: dict[Role, TopicOffsets]) -> None:
+        self.topics = topics
         self.skipped = False
         self._settings = settings
 
     def is_replaced(self, role: Role, partition: int, saved: int | None, topic_id: str | None) -> bool:
-        extent = self.extents[role]
-        if partition >= len(extent.ends) or extent.was_recreated_since(topic_id):
+        topic = self.topics[role]
+        if partition >= len(topic.ends) or topic.was_recreated_since(topic_id):
             return True
-        return saved is not None and saved > extent.ends[partition]
+        return saved is not None and saved > topic.ends[partition]
 
     def offset(self, role: Role, partition: int, saved: int | None, topic_id: str | None, known: int = 0) -> int:
         """Where to resume. `known` of the messages that retention may have removed are not missed."""
-        extent = self.extents[role]
-        start = extent.starts[partition]
+        topic = self.topics[role]
+        start = topic.starts[partition]
         if saved is None:
             return start
         if self.is_replaced(role, partition, saved, topic_id):

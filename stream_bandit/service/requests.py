@@ -10,7 +10,7 @@ from stream_bandit import wire
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import last_rows
 from stream_bandit.engine import Core, Requests
-from stream_bandit.kafka.broker import Extent, Messages
+from stream_bandit.kafka.broker import Messages, TopicOffsets
 from stream_bandit.service.answered import Answered
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.leases import LeaseTimer
@@ -54,7 +54,7 @@ class Responder:
         messages: Messages,
         epochs: dict[int, int],
         positions: dict[int, Position],
-        extents: dict[Role, Extent],
+        topics: dict[Role, TopicOffsets],
         catalog_offset: int,
     ) -> dict[int, int]:
         """Returns the time of each shard's last request, unless all were stale. May raise AwaitingLease."""
@@ -76,14 +76,14 @@ class Responder:
         # Nothing above has an effect, because the same messages are offered again after AwaitingLease.
         if surplus := context.router.surplus_copies(messages, origins, positions):
             batch = batch.without(np.isin(batch.rows, surplus))
-        if routed := context.router.route(messages, batch.rows, batch.records, origins, extents, self._outbox):
+        if routed := context.router.route(messages, batch.rows, batch.records, origins, topics, self._outbox):
             self._counts.update(forwarded_requests=int(routed.forwarded.sum()), unkeyed_requests=routed.stranded)
             batch = batch.without(routed.forwarded)
         if len(batch.rows):
             decisions = self._decide(batch, messages.offsets[batch.rows], epochs, catalog_offset, now)
-            self._replies.follow(decisions, len(extents["replies"].ends) if "replies" in extents else 0)
+            self._replies.follow(decisions, len(topics["replies"].ends) if "replies" in topics else 0)
         self._counts["tombstones"] += len(messages) - len(decoded.rows) - len(decoded.rejected)
-        self._outbox.set_aside("requests", messages, decoded.rejected)
+        self._outbox.send_dead_letters("requests", messages, decoded.rejected)
         if batch.requests.stale.all():
             return {}
         return {shard: int(batch.requests.time[row]) for shard, row in last_rows(batch.requests.shard).items()}

@@ -13,13 +13,14 @@ import pyarrow as pa
 import structlog
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.kafka.broker import Broker, Clock, Extent, Messages, Refusal
+from stream_bandit.kafka.broker import Broker, Messages, Refusal, TopicOffsets
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.partitioners import PartitionerAgreement, ids_to_key_by, keys_for, partitions_for
 from stream_bandit.service.position import Position
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store
+from stream_bandit.timing import Clock
 
 log = structlog.get_logger()
 
@@ -101,11 +102,11 @@ class Router:
         rows: Array,
         records: pa.RecordBatch,
         origins: dict[int, Origin],
-        extents: dict[Role, Extent],
+        topics: dict[Role, TopicOffsets],
         outbox: Outbox,
     ) -> Routed | None:
         """Forward the records that are on the wrong partition, if any are. `rows` are their places in `messages`."""
-        partitioner, count = str(self._settings.partitioner), len(extents["requests"].ends)
+        partitioner, count = str(self._settings.partitioner), len(topics["requests"].ends)
         if partitioner == "off" or count == 1 or not len(rows):
             return None
         ids, partitions = ids_to_key_by(records), messages.partitions[rows]
@@ -120,7 +121,7 @@ class Router:
             return None
 
         # A partition that has no decisions partition yet is not being served.
-        forwarded = misplaced & (targets < len(extents["decisions"].ends))
+        forwarded = misplaced & (targets < len(topics["decisions"].ends))
         if self._clock.elapsed_ms() < self._next_write_at:
             self._monitor.failing("forwards", self._refusal)
             forwarded[:] = False

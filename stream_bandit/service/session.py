@@ -11,10 +11,10 @@ from typing import NamedTuple
 from stream_bandit import limits, wire
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import BEFORE_TIME, EVENT_KINDS, Core, EventKind, Options
-from stream_bandit.kafka.broker import Extent, Messages
+from stream_bandit.kafka.broker import Messages, TopicOffsets
 from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.answered import Answered
-from stream_bandit.service.catalog_feed import CatalogFeed
+from stream_bandit.service.catalog import CatalogFeed
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.events import EventFeed, role_of
 from stream_bandit.service.leases import AwaitingLease, LeaseTimer
@@ -23,7 +23,7 @@ from stream_bandit.service.position import Position
 from stream_bandit.service.requests import Responder
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
-from stream_bandit.store import Change, EvidenceDelta, LastSeen
+from stream_bandit.store import EvidenceDelta, LastSeen, LogEntry
 
 _ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
 _LEASE_WAIT_S = 0.002
@@ -53,10 +53,10 @@ class Session:
         self.epochs: dict[int, int] = {}
         self.checkpoints: dict[int, str | None] = {}  # the token of each shard's last stored checkpoint
         self.positions: dict[int, Position] = {}
-        self.extents: dict[Role, Extent] = {}
+        self.topics: dict[Role, TopicOffsets] = {}
         self.sole_writer_at = BEFORE_TIME  # when Kafka last showed that no other worker writes these shards' decisions
         self.blocked: dict[Feed, _Blockage] = {}  # feeds whose next batch needs a schema that cannot be fetched
-        self._evidence_seen = Change()
+        self._evidence_seen = LogEntry()
         self.doubt: str | None = None  # why this state must not be checkpointed
         self._last_batch = 0
         self._answered_at = self._next_events_at = BEFORE_TIME
@@ -87,14 +87,14 @@ class Session:
         with suppress(AwaitingLease):
             # A fit takes longer than a small batch does, so it is made while no request is waiting.
             if now - self._answered_at < _BUSY_MS and self.core.needs_fit():
-                if not self._pump(self.requests):
+                if not self._handle_batch(self.requests):
                     self.core.fit()
             else:
-                self._pump(self.requests, wait_s)
+                self._handle_batch(self.requests, wait_s)
         if self.requests in self.blocked:
             self.context.broker.poll(wait_s)
 
-    def _pump(self, feed: Feed, wait_s: float = 0) -> int:
+    def _handle_batch(self, feed: Feed, wait_s: float = 0) -> int:
         """Handle one batch and return its size. A feed that waits for the registry lags, and holds up no other."""
         clock = self.context.clock
         if feed in self.blocked:
@@ -102,40 +102,40 @@ class Session:
                 return 0
             del self.blocked[feed]
         try:
-            return feed.pump(wait_s)
+            return feed.handle_batch(wait_s)
         except wire.RegistryUnavailable as error:
             self.blocked[feed] = _Blockage(error, clock.elapsed_ms() + _UNBLOCK_EVERY_MS)
             return 0
 
     def _read_events(self, now: int, size: int) -> bool:
         """Take in a batch of each topic but the requests, and say whether that was all there was."""
-        self._pump(self.catalog)
+        self._handle_batch(self.catalog)
         drained = True
         for feed in self.events:
             # Events that are held because their requests are behind must not push each other out.
-            crowded = self.metrics.pending_events(feed.kind)[1] + size > limits.MAX_HELD_EVENTS
+            crowded = self.metrics.pending_events(feed.kind)[1] + size > limits.MAX_PENDING_EVENTS
             paused = crowded and not self.watermark.requests_are_current(now)
-            drained &= not paused and self._pump(feed) < size
+            drained &= not paused and self._handle_batch(feed) < size
         self.watermark.advance(now, drained and self.blocked.keys().isdisjoint(self.events))
         return drained
 
-    def follow(self, extents: dict[Role, Extent], asked_at: int) -> str | None:
+    def follow(self, topics: dict[Role, TopicOffsets], asked_at: int) -> str | None:
         """Take in a survey of the topics. If one has lost this worker's place, say which."""
-        for role, extent in extents.items():
+        for role, topic in topics.items():
             feed = self.feeds.get(role)
-            if extent.was_recreated_since(self.extents[role].topic_id) or (feed is not None and feed.out_of_range):
+            if topic.was_recreated_since(self.topics[role].topic_id) or (feed is not None and feed.out_of_range):
                 return f"{self.context.settings.topic(role)} no longer has the offsets that were being read"
-        self.extents = extents
-        if any(extents["decisions"].ends[shard] > sent for shard, sent in self.outbox.next_offsets.items()):
+        self.topics = topics
+        if any(topics["decisions"].ends[shard] > sent for shard, sent in self.outbox.next_offsets.items()):
             self.outbox.fault = (
                 f"{self.context.settings.topic('decisions')} holds records that this worker did not write"
             )
         else:
             self.sole_writer_at = asked_at
         for feed in self.events:
-            feed.follow(extents[feed.role])
+            feed.follow(topics[feed.role])
         now = self.context.clock.elapsed_ms()
-        self.watermark.surveyed(asked_at, extents, now)
+        self.watermark.surveyed(asked_at, topics, now)
         return None
 
     def learn(self, news: EvidenceDelta) -> None:
@@ -153,7 +153,7 @@ class Session:
         for feed in self.events:
             feed.record(self.positions)
         for shard, position in self.positions.items():
-            position.topic_ids = {role: extent.topic_id for role, extent in self.extents.items()}
+            position.topic_ids = {role: topic.topic_id for role, topic in self.topics.items()}
             position.requests = self.requests.next_offsets[shard]
             position.decisions = self.outbox.next_offsets[shard]
             position.answered = answered[shard]
@@ -178,8 +178,8 @@ class Session:
         return next(feed for feed in self.events if feed.kind is kind).claims.claim(receipts, shards)
 
     def _answer(self, messages: Messages) -> None:
-        self._pump(self.catalog)  # Ads may have changed during the wait for these requests.
-        latest = self._responder.answer(messages, self.epochs, self.positions, self.extents, self.catalog.applied)
+        self._handle_batch(self.catalog)  # Ads may have changed during the wait for these requests.
+        latest = self._responder.answer(messages, self.epochs, self.positions, self.topics, self.catalog.applied)
         self._last_batch, self._answered_at = len(messages), self.context.clock.elapsed_ms()
         if latest:
             self.watermark.served(latest, self._answered_at)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stream_bandit.engine import BEFORE_TIME, PENDING_MS, Core, Watermarks
-from stream_bandit.kafka.broker import Clock, Extent
+from stream_bandit.kafka.broker import TopicOffsets
 from stream_bandit.kafka.feed import Feed
 from stream_bandit.service.events import EventFeed
 from stream_bandit.settings import Role
+from stream_bandit.timing import Clock
 
 _CURRENT_MS = 3_000
 _MOST_PROBES = 4096
@@ -79,11 +80,11 @@ class Watermark:
         self._latest_by_shard.update(latest_by_shard)
         self._served_at = now
 
-    def surveyed(self, asked_at: int, extents: dict[Role, Extent], now: int) -> None:
+    def surveyed(self, asked_at: int, topics: dict[Role, TopicOffsets], now: int) -> None:
         event_time = self._event_time(now) - (now - asked_at)
-        self._requests.add(_Probe(asked_at, event_time, extents["requests"].ends))
+        self._requests.add(_Probe(asked_at, event_time, topics["requests"].ends))
         for feed, probes in self._events.items():
-            probes.add(_Probe(asked_at, event_time, extents[feed.role].ends))
+            probes.add(_Probe(asked_at, event_time, topics[feed.role].ends))
 
     def requests_are_current(self, now: int) -> bool:
         return self._requests.is_current(now)

@@ -14,11 +14,10 @@ import structlog
 from stream_bandit import wire
 from stream_bandit.engine import Metrics
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import Broker, BrokerUnavailable, Clock, SystemClock, TopicMissing
+from stream_bandit.kafka.broker import Broker, BrokerUnavailable, TopicMissing
 from stream_bandit.service.checkpoint import recovery
 from stream_bandit.service.checkpoint.checkpointer import Checkpointer
-from stream_bandit.service.context import WorkerContext
-from stream_bandit.service.model_changes import ModelChanges
+from stream_bandit.service.context import ModelChanges, WorkerContext
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.offset_poller import OffsetPoller
 from stream_bandit.service.position import Resumption
@@ -26,6 +25,7 @@ from stream_bandit.service.routing import Router
 from stream_bandit.service.session import Session
 from stream_bandit.settings import Settings
 from stream_bandit.store import Fenced, Rewound, Store, StoreUnavailable
+from stream_bandit.timing import Clock, SystemClock
 
 log = structlog.get_logger()
 
@@ -200,15 +200,15 @@ class Worker:
     def _watch_topics(self) -> None:
         if (survey := self._offset_poller.step()) is None:
             return
-        extents, asked_at = survey
-        self.monitor.surveyed(extents)
-        self._answerable = len(extents["decisions"].ends)
+        topics, asked_at = survey
+        self.monitor.surveyed(topics)
+        self._answerable = len(topics["decisions"].ends)
         if max(self._assigned, default=-1) >= self._answerable:
-            topic, needed = self._settings.topic("decisions"), len(extents["requests"].ends)
+            topic, needed = self._settings.topic("decisions"), len(topics["requests"].ends)
             self.monitor.failing("partitions", f"{topic} has {self._answerable} partitions, but needs {needed}.")
         else:
             self.monitor.working("partitions")
-        if self.session is not None and (cause := self.session.follow(extents, asked_at)):
+        if self.session is not None and (cause := self.session.follow(topics, asked_at)):
             # Recovery then finds what is missing, and stops unless it was told to skip.
             log.warning("rebuilding", cause=cause)
             self._store_now()
@@ -267,10 +267,10 @@ class Worker:
         self.monitor.working("database")
         self._context.model_changes.report_lost(loaded.lost_changes)
         # Decisions of this worker's that are still on their way must be in the log before it is read.
-        if not self._broker.flush(_HANDOVER_S) or (extents := self._offset_poller.survey_now()) is None:
+        if not self._broker.flush(_HANDOVER_S) or (topics := self._offset_poller.survey_now()) is None:
             return
         self._report_lost_checkpoints(loaded)
-        self._adopting = self._adopt(loaded, Resumption(self._settings, extents))
+        self._adopting = self._adopt(loaded, Resumption(self._settings, topics))
 
     def _report_lost_checkpoints(self, loaded: recovery.Loaded) -> None:
         """Offsets are committed to Kafka only once their checkpoint is stored, so Kafka's should never be ahead."""
@@ -290,7 +290,7 @@ class Worker:
             self.session, self._checkpointer = session, Checkpointer(session, self._store, self._executor)
         else:
             assert self.session is not None
-            if self.session.follow(resumption.extents, started):
+            if self.session.follow(resumption.topics, started):
                 return
             yield from recovery.adopt(self.session, loaded, resumption)
         self._adopting = None

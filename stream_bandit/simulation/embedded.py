@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
-from stream_bandit.kafka.broker import BrokerUnavailable, Extent
+from stream_bandit.kafka.broker import BrokerUnavailable, TopicOffsets
 from stream_bandit.kafka.client import KafkaBroker
 from stream_bandit.kafka.config import consumer_config
 from stream_bandit.kafka.topics import TIMEOUT_S
@@ -27,15 +27,15 @@ class _MockBroker(KafkaBroker):
         super().__init__(settings, stop)
         self._asker = Consumer(consumer_config(settings))
 
-    def survey(self) -> dict[Role, Extent]:
+    def fetch_offsets(self) -> dict[Role, TopicOffsets]:
         return {role: self._extent(self._settings.topic(role)) for role in self._settings.roles()}
 
-    def _extent(self, topic: str) -> Extent:
+    def _extent(self, topic: str) -> TopicOffsets:
         try:
             spans = [self._asker.get_watermark_offsets(TopicPartition(topic, p), TIMEOUT_S) for p in range(PARTITIONS)]
         except KafkaException as error:
             raise BrokerUnavailable(f"The embedded broker does not answer: {error.args[0].str()}") from None
-        return Extent(topic, [start for start, _ in spans], [end for _, end in spans])
+        return TopicOffsets(topic, [start for start, _ in spans], [end for _, end in spans])
 
 
 @contextmanager

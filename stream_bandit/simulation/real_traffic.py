@@ -4,7 +4,7 @@ import re
 from contextlib import closing
 
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import TopicReader
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.wire import Codec

@@ -6,8 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 
-from stream_bandit.kafka.publisher import Publisher
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import Publisher, TopicReader
 from stream_bandit.settings import Role, Settings
 from stream_bandit.simulation.audience import Audience
 from stream_bandit.simulation.real_traffic import is_made_up

@@ -1,26 +1,16 @@
 """Checkpoints in SQL: Postgres for production, SQLite for the demo."""
 
-from stream_bandit.store.database import StoreUnavailable
-from stream_bandit.store.records import (
-    Change,
-    Checkpoint,
-    Claim,
-    EvidenceDelta,
-    Fenced,
-    LastSeen,
-    Rewound,
-    ShardCheckpoint,
-    StoredShard,
-)
-from stream_bandit.store.store import Store
+from stream_bandit.store.database import Fenced, Rewound, StoreUnavailable
+from stream_bandit.store.evidence_log import EvidenceDelta, LogEntry
+from stream_bandit.store.store import Checkpoint, ClaimedShards, LastSeen, ShardCheckpoint, Store, StoredShard
 
 __all__ = [
-    "Change",
     "Checkpoint",
-    "Claim",
+    "ClaimedShards",
     "EvidenceDelta",
     "Fenced",
     "LastSeen",
+    "LogEntry",
     "Rewound",
     "ShardCheckpoint",
     "Store",

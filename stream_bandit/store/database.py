@@ -37,6 +37,17 @@ class StoreUnavailable(StreamBanditError):
     """The database cannot be used just now. A running worker tries again."""
 
 
+class Fenced(StreamBanditError):
+    """Another worker has claimed one of this worker's shards."""
+
+
+class Rewound(StreamBanditError):
+    """The database lacks commits that it once had, as after a failover or a restore from backup."""
+
+    def __init__(self, missing: str) -> None:
+        super().__init__(f"The database has gone back in time: it no longer has {missing}.")
+
+
 def in_statements(rows: int) -> list[slice]:
     """Split rows among statements. A transaction is idle while one is built, and the server ends a long idle one."""
     return [slice(start, start + _ROWS_PER_STATEMENT) for start in range(0, rows, _ROWS_PER_STATEMENT)]

@@ -1,6 +1,8 @@
 """The deployment's evidence: a numbered log of changes, summed now and then into a dated base."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -8,8 +10,7 @@ from stream_bandit.columns.bundle import pack, unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.engine import forget_past_periods
 from stream_bandit.evidence import Ledger
-from stream_bandit.store.database import StoreUnavailable, upsert
-from stream_bandit.store.records import Change, EvidenceDelta, Rewound
+from stream_bandit.store.database import Rewound, StoreUnavailable, upsert
 from stream_bandit.store.tables import deployments, evidence, rows_of
 
 CHANGES_PER_BASE = 64
@@ -21,12 +22,32 @@ _MINUTE, _HOUR = 60_000, 3_600_000
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
 
 
-def total(news: EvidenceDelta) -> Ledger:
-    ledger = Ledger()
-    for part in news.parts:
-        ledger.merge(part)
-        ledger.prune()
-    return ledger
+class LogEntry(NamedTuple):
+    """An entry in the evidence log. A rewound database uses numbers again, so the other fields identify it too."""
+
+    seq: int = 0
+    token: str = ""
+    time: int = 0
+
+
+@dataclass(frozen=True)
+class EvidenceDelta:
+    """Evidence that the reader has not seen, up to and including the change `latest`."""
+
+    latest: LogEntry
+    parts: list[Arrays]
+    complete: bool  # the parts sum to all the evidence there is, the reader's own included
+    model_changes: Sequence[LogEntry] = ()  # the rollbacks and warm starts among them
+    server: str = ""
+    lease: Arrays | None = None  # granted to the checkpoint that was saved
+
+    def total(self) -> Ledger:
+        """Add the parts together."""
+        ledger = Ledger()
+        for part in self.parts:
+            ledger.merge(part)
+            ledger.prune()
+        return ledger
 
 
 class EvidenceLog:
@@ -47,22 +68,22 @@ class EvidenceLog:
         self._insert(False, seq, token, time, change)
         return seq
 
-    def change(self, seq: int) -> Change | None:
+    def change(self, seq: int) -> LogEntry | None:
         """The change with this number, unless it has been summed into a base and deleted."""
         if not seq:
-            return Change()
+            return LogEntry()
         return next(iter(self._find(evidence.c.seq == seq)), None)
 
-    def lost(self, changes: Iterable[Change]) -> list[Change]:
+    def lost(self, changes: Iterable[LogEntry]) -> list[LogEntry]:
         """Those that the log has no longer reached, or whose numbers other changes have taken."""
         latest = self.latest()
         return [change for change in changes if change.seq > latest or self.change(change.seq) not in (None, change)]
 
-    def require(self, change: Change) -> None:
+    def require(self, change: LogEntry) -> None:
         if self.lost([change]):
             raise Rewound(f"change number {change.seq} of the evidence")
 
-    def since(self, seen: Change | None, own_token: str = "") -> EvidenceDelta:
+    def since(self, seen: LogEntry | None, own_token: str = "") -> EvidenceDelta:
         """Other writers' changes after `seen`; or everything, if that is None or too old to be checked."""
         latest = self.latest()
         if seen is not None:
@@ -90,7 +111,7 @@ class EvidenceLog:
 
     def summed(self, seq: int, event_time: int) -> Arrays:
         """The contents of a base at this number."""
-        ledger = total(self.through(seq))
+        ledger = self.through(seq).total()
         forget_past_periods(ledger, event_time)
         ledger.drop_freed()
         return ledger.save()
@@ -113,11 +134,11 @@ class EvidenceLog:
     def _news(self, after: int, through: int, parts: list[Arrays], complete: bool) -> EvidenceDelta:
         in_range = evidence.c.seq.between(after + 1, through)
         model_changes = self._find(in_range & evidence.c.token.in_([ROLLBACK, WARM_START])) if parts else []
-        return EvidenceDelta(self.change(through) or Change(through), parts, complete, model_changes)
+        return EvidenceDelta(self.change(through) or LogEntry(through), parts, complete, model_changes)
 
-    def _find(self, condition: sa.ColumnElement[bool]) -> list[Change]:
+    def _find(self, condition: sa.ColumnElement[bool]) -> list[LogEntry]:
         query = sa.select(*evidence.c["seq", "token", "created_at"]).where(self._changes, condition)
-        return [Change(*row) for row in self._connection.execute(query)]
+        return [LogEntry(*row) for row in self._connection.execute(query)]
 
     def _between(self, after: int, through: int, skipped_token: str = "") -> list[Arrays] | None:
         wanted = sa.case((evidence.c.token != skipped_token, evidence.c.data))

@@ -15,13 +15,12 @@ from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.evidence import Ledger
 from stream_bandit.evidence.ledger import is_record
 from stream_bandit.store.archive import Archive
-from stream_bandit.store.evidence_log import ARCHIVE, ROLLBACK, EvidenceLog, total
-from stream_bandit.store.records import Change
+from stream_bandit.store.evidence_log import ARCHIVE, ROLLBACK, EvidenceLog, LogEntry
 from stream_bandit.store.tables import evidence, rows_of
 
 
 @dataclass(frozen=True)
-class State:
+class RetainedState:
     """The evidence as it was after change number `seq`."""
 
     seq: int
@@ -32,8 +31,8 @@ class State:
 
 @dataclass(frozen=True)
 class Rollback:
-    target: State
-    latest: Change  # the change that `present` runs through
+    target: RetainedState
+    latest: LogEntry  # the change that `present` runs through
     present: Arrays
     change: Arrays
 
@@ -45,11 +44,11 @@ class History:
         self._ours = rows_of(deployment, evidence)
         self._changes = self._ours & ~evidence.c.is_base
 
-    def states(self) -> list[State]:
+    def states(self) -> list[RetainedState]:
         """Oldest first: the dated bases, and every recent change."""
         query = sa.select(*evidence.c["seq", "created_at", "is_base", "token"]).where(self._ours)
         rows = self._connection.execute(query.order_by(evidence.c.seq, evidence.c.is_base))
-        return [State(seq, time, is_base, is_base and token == ROLLBACK) for seq, time, is_base, token in rows]
+        return [RetainedState(seq, time, is_base, is_base and token == ROLLBACK) for seq, time, is_base, token in rows]
 
     def plan(self, to_ms: int, now_ms: int) -> Rollback:
         """The way back to the last state retained from that time or before."""
@@ -62,9 +61,9 @@ class History:
         if (target := earlier[-1]).seq == latest:
             raise InvalidInput("Nothing has been learned since that time, so there is nothing to roll back.")
         everything, change = self._log.through(latest), Ledger()
-        present = total(everything).save()
+        present = everything.total().save()
         if target.is_base:
-            then = total(self._log.through(target.seq))
+            then = self._log.through(target.seq).total()
             then.ads.keep(np.flatnonzero(~self._archive.holds(then.ads.keys)))  # An ad that was freed since stays so.
             then.drop_freed()
             change.merge(_learned(then.save(), 1))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Generator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,63 @@ import sqlalchemy as sa
 from stream_bandit.columns.bundle import pack, unpack
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array, Arrays
-from stream_bandit.engine import campaign_keys, lift
+from stream_bandit.engine import Changes, campaign_keys, lift
 from stream_bandit.store.archive import Archive
-from stream_bandit.store.database import Database, upsert
-from stream_bandit.store.evidence_log import WARM_START, EvidenceLog
-from stream_bandit.store.history import History, State
+from stream_bandit.store.database import Database, Fenced, Rewound, upsert
+from stream_bandit.store.evidence_log import WARM_START, EvidenceDelta, EvidenceLog, LogEntry
+from stream_bandit.store.history import History, RetainedState
 from stream_bandit.store.readable import ReadableRows
-from stream_bandit.store.records import Change, Checkpoint, Claim, EvidenceDelta, Fenced, LastSeen, Rewound, StoredShard
 from stream_bandit.store.tables import checkpoints, deployments, rows_of, segments, shards
 from stream_bandit.store.workers import Roster, RunningWorker, WorkerRows
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    shard: int
+    epoch: int
+    checkpoint: str | None
+    position: bytes | None  # before its first checkpoint: shard 0's, from when this shard appeared
+
+
+@dataclass(frozen=True)
+class ClaimedShards:
+    shards: list[StoredShard]
+    states: dict[str, bytes]  # by checkpoint token
+    catalog_topic_id: str | None
+    server: str
+
+
+@dataclass(frozen=True)
+class ShardCheckpoint:
+    shard: int
+    position: bytes
+    requests_offset: int
+    lag: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that changed on one worker since its last checkpoint. It is stored whole or not at all."""
+
+    token: str  # unique, so that writing it again after a lost reply changes nothing
+    time: int
+    shards: list[ShardCheckpoint]
+    changes: Changes
+    counts: dict[str, int]  # The worker's own, such as dead letters. The engine's are in `changes`.
+    catalog: dict[str, dict[str, Any] | None]  # None removes the ad
+    catalog_position: tuple[str, int] | None  # topic id and next offset, from the owner of shard 0 only
+    shard_count: int = 0  # of the whole deployment, since a rewound database may lack some shards' rows
+
+
+@dataclass(frozen=True)
+class LastSeen:
+    """What a worker last wrote to the database and read from it. The store checks that all of it is still there."""
+
+    owner: str
+    epochs: dict[int, int]  # by shard
+    checkpoints: dict[int, str | None]  # the token of each shard's last checkpoint
+    evidence: LogEntry
+    server: str  # the identity of the database server, from `ClaimedShards` or `EvidenceDelta`
 
 
 class Store:
@@ -38,7 +86,7 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    def claim(self, wanted: Collection[int], owner: str, held: Mapping[int, int] | None = None) -> Claim:
+    def claim(self, wanted: Collection[int], owner: str, held: Mapping[int, int] | None = None) -> ClaimedShards:
         """Raise these shards' epochs and return their checkpoints.
 
         `held` has the epochs of the shards that the owner serves now. Raises Fenced if another has claimed one.
@@ -65,7 +113,7 @@ class Store:
             tokens = checkpoints.c.token.in_({shard.checkpoint for shard in claimed} - {None})
             states = connection.execute(sa.select(checkpoints).where(self._ours(checkpoints), tokens))
             topic_id = sa.select(deployments.c.catalog_topic_id).where(self._ours(deployments))
-            return Claim(claimed, {row.token: row.state for row in states}, connection.scalar(topic_id), server)
+            return ClaimedShards(claimed, {row.token: row.state for row in states}, connection.scalar(topic_id), server)
 
     def segments(self, of_shards: Collection[int]) -> Generator[bytes]:
         """Oldest first. Only an owner changes a shard's segments, so after a claim they hold still."""
@@ -93,7 +141,7 @@ class Store:
             self._compact(checkpoint, news.latest)
         return replace(news, lease=lease)
 
-    def news(self, seen: LastSeen | None) -> EvidenceDelta:
+    def read_evidence(self, seen: LastSeen | None = None) -> EvidenceDelta:
         """The evidence that is new to a worker, with the same checks as `save`. With None, all the evidence."""
         if seen is not None:
             return self._news(seen)
@@ -106,7 +154,7 @@ class Store:
             self._database.identity(connection)
             self._fence(connection, seen)
 
-    def lost(self, changes: Collection[Change]) -> list[Change]:
+    def lost(self, changes: Collection[LogEntry]) -> list[LogEntry]:
         """Those of these changes to the evidence that the database has lost by going back in time."""
         with self._database.snapshot() as connection:
             return EvidenceLog(connection, self._deployment).lost(changes)
@@ -158,11 +206,11 @@ class Store:
         with self._database.transaction() as connection:
             return ReadableRows(connection, self._deployment).totals()
 
-    def retained_states(self) -> list[State]:
+    def retained_states(self) -> list[RetainedState]:
         with self._database.transaction() as connection:
             return History(connection, self._deployment).states()
 
-    def roll_back(self, to_ms: int, now_ms: int) -> State:
+    def roll_back(self, to_ms: int, now_ms: int) -> RetainedState:
         """Return what was learned to the last state retained from `to_ms` or before, and say which that was."""
         # Planned outside the lock, which the workers' checkpoints wait for.
         with self._database.snapshot() as connection:
@@ -246,7 +294,7 @@ class Store:
         connection.execute(own.values(lease=pack(lease, {"server": seen.server})))
         return lease
 
-    def _compact(self, checkpoint: Checkpoint, latest: Change) -> None:
+    def _compact(self, checkpoint: Checkpoint, latest: LogEntry) -> None:
         # The sum is worked out in a transaction that holds no lock, since it can take long.
         with self._database.snapshot() as connection:
             log = EvidenceLog(connection, self._deployment)

@@ -17,12 +17,11 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import Events, Requests
 from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
-from stream_bandit.wire.avro import bulk, framing, single
+from stream_bandit.wire.avro import bodies, framing
 from stream_bandit.wire.avro.registry import Backoff, Registry
-from stream_bandit.wire.avro.resolution import Resolver
+from stream_bandit.wire.avro.resolution import Resolver, WriterSchemas
 from stream_bandit.wire.avro.schemas import ROLE_OF_KIND, own_schema, read_schema_file
-from stream_bandit.wire.avro.writers import Writers
-from stream_bandit.wire.records import clicks_of, requests_of, time_faults
+from stream_bandit.wire.records import events_of, requests_of, time_faults
 
 _Batch = TypeVar("_Batch", Requests, Events)
 _TOO_LARGE = f"the message is larger than {limits.MAX_MESSAGE_BYTES} bytes"
@@ -59,7 +58,7 @@ class Codec:
         self._registry = registry
         self._subjects = {kind: f"{topic}-value" for kind, topic in (topics or {}).items()}
         bare = {kind: read_schema_file(path) for kind, path in (bare_schemas or {}).items()}
-        self._writers = Writers(registry, self._subjects, map(read_schema_file, writer_schemas), bare)
+        self._writers = WriterSchemas(registry, self._subjects, map(read_schema_file, writer_schemas), bare)
         self._headers: dict[str, bytes] = {}
 
     @classmethod
@@ -88,10 +87,10 @@ class Codec:
         return self._headers[kind]
 
     def encode(self, kind: str, records: pa.RecordBatch) -> list[bytes]:
-        return bulk.write(records, own_schema(kind).text, self.prepare(kind))
+        return bodies.write_batch(records, own_schema(kind).text, self.prepare(kind))
 
     def encode_record(self, kind: str, record: Mapping[str, Any]) -> bytes:
-        message = self.prepare(kind) + single.write(own_schema(kind), record)
+        message = self.prepare(kind) + bodies.write_record(own_schema(kind), record)
         if len(message) > _most_bytes(kind):
             raise InvalidInput(_TOO_LARGE)
         return message
@@ -125,9 +124,9 @@ class Codec:
     def requests(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Requests]:
         return _usable(self.decode("request", values, now_ms), requests_of)
 
-    def clicks(self, values: Sequence[bytes | None], now_ms: int | None, kind: str = "click") -> tuple[Decoded, Events]:
-        """Renders have the same fields, and are read as the kind "render"."""
-        return _usable(self.decode(kind, values, now_ms), clicks_of)
+    def events(self, kind: str, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Events]:
+        """Decode events of a kind such as "click" or "render", and return them also as the engine's batch."""
+        return _usable(self.decode(kind, values, now_ms), events_of)
 
     def _by_writer(
         self, kind: str, values: Sequence[bytes | None], rejected: list[tuple[int, str]]

@@ -26,7 +26,7 @@ def requests_of(records: pa.RecordBatch) -> Requests:
     return requests_from(**{name: records.column(name) for name in names})
 
 
-def clicks_of(records: pa.RecordBatch) -> Events:
+def events_of(records: pa.RecordBatch) -> Events:
     return events_from(**{name: records.column(name) for name in own_schema("click").fields})
 
 

@@ -10,8 +10,7 @@ from confluent_kafka.admin import AdminClient
 from pyarrow import parquet
 
 from stream_bandit import decode, encode
-from stream_bandit.kafka.publisher import Publisher
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import Publisher, TopicReader
 from stream_bandit.kafka.topics import create_topics
 from stream_bandit.service.run import serve
 from stream_bandit.settings import Settings

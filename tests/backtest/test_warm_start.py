@@ -6,7 +6,6 @@ from pyarrow import parquet
 from stream_bandit import InvalidInput
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.store import Store
-from stream_bandit.store.evidence_log import total
 from tests.backtest.commands import run, saved
 from tests.backtest.traffic import FIVE_ADS
 
@@ -27,7 +26,7 @@ def test_warm_start_teaches_the_whole_log_once_and_books_nothing(tmp_path, store
     with pytest.raises(InvalidInput, match="--add"):
         run(*command)
 
-    ledger = total(store.news(None))
+    ledger = store.read_evidence().total()
     by_ad = table.group_by("ad_id").aggregate([("click", "count"), ("click", "sum")]).to_pydict()
     expected = [[shown, clicks, shown] for shown, clicks in zip(by_ad["click_count"], by_ad["click_sum"], strict=True)]
     assert ledger.ads.get(keys_of(by_ad["ad_id"])).tolist() == expected
@@ -36,4 +35,4 @@ def test_warm_start_teaches_the_whole_log_once_and_books_nothing(tmp_path, store
 
 def test_warm_start_from_a_column_an_ad(tmp_path, store, database, prefix):
     run("warm-start", saved(tmp_path, "a,b\n1,0\n1,1\n0,0\n"), "--database", database, "--prefix", prefix)
-    assert total(store.news(None)).ads.get(keys_of(["a", "b"])).tolist() == [[3, 2, 3], [3, 1, 3]]
+    assert store.read_evidence().total().ads.get(keys_of(["a", "b"])).tolist() == [[3, 2, 3], [3, 1, 3]]

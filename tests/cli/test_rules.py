@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from stream_bandit import encode
-from stream_bandit.kafka.publisher import Publisher
+from stream_bandit.kafka.standalone import Publisher
 from stream_bandit.service.run import serve
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store

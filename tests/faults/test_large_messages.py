@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka import Producer
 
 from stream_bandit import limits
-from stream_bandit.kafka.topic_reader import TopicReader
+from stream_bandit.kafka.standalone import TopicReader
 from stream_bandit.kafka.topics import create_topics
 from stream_bandit.settings import Settings
 from tests.client import REQUEST, now_ms

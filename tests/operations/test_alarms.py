@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stream_bandit.service.monitoring.outages import KINDS
+from stream_bandit.service.monitoring.alarms import KINDS
 from tests.alarms import alarms, raised_and_cleared
 from tests.client import wait
 from tests.operations.site import Site, events
@@ -244,8 +244,8 @@ def test_a_feed_with_one_partition_that_does_not_advance(logs, role):
 def test_requests_that_wait_behind_an_open_transaction(logs):
     site = Site()
     broker = site.processes[0].broker
-    survey = broker.survey
-    broker.survey = lambda: (
+    survey = broker.fetch_offsets
+    broker.fetch_offsets = lambda: (
         (found := survey())
         | {"requests": replace(found["requests"], ends=[0, 0], high_watermarks=found["requests"].ends)}
     )
@@ -253,7 +253,7 @@ def test_requests_that_wait_behind_an_open_transaction(logs):
     site.play(70, per_s=1)
     assert alarms(logs) == ["+requests_stalled"]
 
-    del broker.survey, broker.fetch_size
+    del broker.fetch_offsets, broker.fetch_size
     site.run(5)
     assert raised_and_cleared(logs, "requests_stalled")
 
@@ -331,7 +331,7 @@ def test_caps_full(logs, monkeypatch):
     site = Site()
     site.put_ad("a", frequency_cap=1000, frequency_window_s=3600)
     with monkeypatch.context() as patch:
-        patch.setattr("stream_bandit.limits.MAX_SIGHTINGS", 1)
+        patch.setattr("stream_bandit.limits.MAX_FREQUENCY_LOG_ROWS", 1)
         site.play(20, user_id="ann")
     assert alarms(logs) == ["+caps_full"]
 

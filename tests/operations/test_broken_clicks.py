@@ -3,12 +3,11 @@
 import pytest
 
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES
-from stream_bandit.store.evidence_log import total
 from tests.operations.site import Site, events
 
 
 def learned(site):
-    return total(site.store.news(None)).ads.sums.sum(axis=0)
+    return site.store.read_evidence().total().ads.sums.sum(axis=0)
 
 
 @pytest.mark.parametrize("restarts", [False, True])

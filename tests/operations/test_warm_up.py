@@ -4,7 +4,7 @@ from pathlib import Path
 
 from numba.core.dispatcher import Dispatcher
 
-from stream_bandit.service.warm_up import warm_up
+from stream_bandit.service.run import warm_up
 from tests.operations.site import Site
 
 

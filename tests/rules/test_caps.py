@@ -28,7 +28,7 @@ def test_burst_of_wrong_clocks_does_not_clear_caps(batches, size):
 
 
 def test_capped_ads_stop_while_their_memory_is_full(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SIGHTINGS", 10)
+    monkeypatch.setattr(limits, "MAX_FREQUENCY_LOG_ROWS", 10)
     engine = engine_of(cpm("A", 5, frequency_cap=1, frequency_window_s=60), {"ad_id": "house"})
 
     batches = [

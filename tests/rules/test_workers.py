@@ -252,5 +252,5 @@ def test_stored_evidence_forgets_old_days():
             deployment.request()
             deployment.run(1)
 
-    base = deployment.store.news(None).parts[0]
+    base = deployment.store.read_evidence().parts[0]
     assert 3 <= sum(path.startswith("limits@day") for path in base) / 2 <= 10

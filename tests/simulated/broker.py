@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from stream_bandit.kafka.broker import BrokerUnavailable, Extent, Messages, Refusal, TopicMissing
+from stream_bandit.kafka.broker import BrokerUnavailable, Messages, Refusal, TopicMissing, TopicOffsets
 
 INPUTS = ("catalog", "requests", "clicks", "renders")
 TOO_LARGE = Refusal("Broker: Message size too large")
@@ -158,13 +158,13 @@ class Broker:
     def reader(self, role):
         return Reader(self, role)
 
-    def survey(self):
+    def fetch_offsets(self):
         if not self.cluster.is_up:
             raise BrokerUnavailable("Kafka does not answer.")
         if missing := {"catalog", "requests", "decisions", "clicks"} - self.cluster.topics.keys():
             raise TopicMissing(f"The topic {min(missing)} does not exist.")
         return {
-            role: Extent(topic.id, list(topic.starts), topic.ends(), topic.ends() if role in INPUTS else [])
+            role: TopicOffsets(topic.id, list(topic.starts), topic.ends(), topic.ends() if role in INPUTS else [])
             for role, topic in self.cluster.topics.items()
             if role != "dead-letters"
         }

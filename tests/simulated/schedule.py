@@ -6,7 +6,6 @@ import sys
 import structlog
 
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES
-from stream_bandit.store.evidence_log import total
 from tests.simulated.deployment import Deployment
 from tests.simulated.process import Crash
 
@@ -74,7 +73,7 @@ class Schedule:
 
         world.clock.elapsed += 3_600_000  # Event time runs on from the last requests, which may be old by now.
         world.run(5, 500)
-        learned = total(world.store.news(None)).ads.sums.sum(axis=0)
+        learned = world.store.read_evidence().total().ads.sums.sum(axis=0)
         assert learned[TRIES] == learned[EXPOSURE] == totals["requests"] - totals["stale"] - totals["no_eligible_ad"]
         assert learned[CLICKS] == totals["clicks"]
         world.store.close()

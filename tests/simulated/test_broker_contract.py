@@ -106,7 +106,7 @@ def test_each_partitions_last_message_is_acknowledged_with_its_offset_and_all_ca
 
     assert broker.flush(60)
     assert acknowledged == {0: 0, 1: 2}
-    assert (broker.survey()["decisions"].starts, broker.survey()["decisions"].ends) == ([0, 0], [1, 3])
+    assert (broker.fetch_offsets()["decisions"].starts, broker.fetch_offsets()["decisions"].ends) == ([0, 0], [1, 3])
     with closing(broker.reader("decisions")) as reader:
         reader.assign({1: 1})
         assert read_through(reader, 1, 3) == [(1, b"c", b"3"), (2, b"d", b"4")]
@@ -145,7 +145,7 @@ def test_a_refusal_in_the_middle_of_a_batch_is_reported_and_its_size_remembered(
     assert broker.flush(60)
     assert outcomes == [Refusal("Broker: Message size too large")]
     assert broker.refused_size() == 250_001
-    assert broker.survey()["decisions"].ends == [2, 0]
+    assert broker.fetch_offsets()["decisions"].ends == [2, 0]
 
 
 def test_a_compacted_topic_refuses_only_what_has_no_key(cluster, broker):
@@ -197,7 +197,7 @@ def test_a_deleted_topic_is_named(cluster, broker):
     def survey_again():
         # While a topic is being deleted its partitions have no leader, and a worker too just asks again.
         with suppress(BrokerUnavailable):
-            broker.survey()
+            broker.fetch_offsets()
 
     with pytest.raises(TopicMissing, match="clicks"):
         until(survey_again)
@@ -257,7 +257,7 @@ def test_clicks_behind_an_open_transaction_count_as_unread(brokers, prefix):
     producer.flush()
 
     with closing(real.connect()) as broker:
-        extents = broker.survey()
+        extents = broker.fetch_offsets()
     producer.abort_transaction()
 
     assert (extents["clicks"].ends, extents["catalog"].ends) == ([1, 0], [0])

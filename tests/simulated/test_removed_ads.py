@@ -50,7 +50,7 @@ def test_a_freed_ad_keeps_its_counts_in_the_database_and_its_budget_when_it_retu
     pass_days(world, 16)
 
     assert ads_in_memory(world) == [1, 1]
-    assert len(evidence_log.total(world.store.news(None)).context.keys) == 1
+    assert len(world.store.read_evidence().total().context.keys) == 1
     assert (stored(world, "impressions")["banner"], stored(world, "spend_micros")["banner"]) == (12, 24_000)
 
     world.put_ad(**ad)
@@ -75,7 +75,7 @@ def test_a_rollback_does_not_bring_back_an_ad_that_was_freed_since(monkeypatch):
 
     world.store.roll_back(before_freeing, world.clock.now_ms())
 
-    assert len(evidence_log.total(world.store.news(None)).ads.keys) == 1
+    assert len(world.store.read_evidence().total().ads.keys) == 1
 
 
 def test_a_retry_keeps_a_removed_ads_campaign_and_bid_through_a_restart():

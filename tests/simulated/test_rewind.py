@@ -9,7 +9,6 @@ import pytest
 from stream_bandit.evidence import CLICKS, TRIES
 from stream_bandit.kafka.broker import BrokerUnavailable
 from stream_bandit.store.database import Database
-from stream_bandit.store.evidence_log import total
 from tests.alarms import alarms, raised_and_cleared, still_raised
 from tests.simulated.deployment import Deployment
 
@@ -105,7 +104,7 @@ def test_a_former_owner_whose_claim_is_restored_does_not_hide_what_its_successor
         raise BrokerUnavailable("Kafka does not answer.")
 
     world.restore(backup)
-    former.broker.deaf_polls, former.broker.survey, former.broker.fetch_size = 1000, unreachable, lambda *_: 0
+    former.broker.deaf_polls, former.broker.fetch_offsets, former.broker.fetch_size = 1000, unreachable, lambda *_: 0
     world.processes = [other, former]
     serve(world, 0, 100)
 
@@ -186,7 +185,7 @@ def test_a_worker_drops_lost_evidence_whose_number_was_used_again(logs):
     world.run(10)
 
     assert alarms(logs).count("+database_rewound") == 2
-    assert total(world.store.news(None)).ads.sums[:, [TRIES, CLICKS]].sum(axis=0).tolist() == [220, 22]
+    assert world.store.read_evidence().total().ads.sums[:, [TRIES, CLICKS]].sum(axis=0).tolist() == [220, 22]
 
 
 @pytest.mark.parametrize("command", ["rollback", "warm start"])
@@ -202,7 +201,7 @@ def test_a_lost_rollback_or_warm_start_raises_an_alarm_until_it_is_made_again(lo
             world.store.roll_back(before, world.clock.now_ms())
         else:
             world.store.add_evidence(
-                {"ads/keys": total(world.store.news(None)).ads.keys, "ads/sums": np.array([[9.0, 1, 9]])}
+                {"ads/keys": world.store.read_evidence().total().ads.keys, "ads/sums": np.array([[9.0, 1, 9]])}
             )
         world.run()
 

@@ -19,10 +19,10 @@ from stream_bandit.columns.hashing import keys_of
 from stream_bandit.engine import Changes
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
 from stream_bandit.store import (
-    Change,
     Checkpoint,
     Fenced,
     LastSeen,
+    LogEntry,
     Rewound,
     ShardCheckpoint,
     Store,
@@ -78,7 +78,7 @@ class Owner:
         self._store, claim = store, store.claim(shards, name)
         epochs = {stored.shard: stored.epoch for stored in claim.shards}
         tokens = {stored.shard: stored.checkpoint for stored in claim.shards}
-        self.seen = LastSeen(name, epochs, tokens, Change(), claim.server)
+        self.seen = LastSeen(name, epochs, tokens, LogEntry(), claim.server)
 
     def save(self, **changes):
         saved = checkpoint(self.seen.epochs, **changes)
@@ -87,8 +87,8 @@ class Owner:
         return news
 
 
-def tries(news):
-    return evidence_log.total(news).ads.sums[:, TRIES].sum()
+def tries(delta):
+    return delta.total().ads.sums[:, TRIES].sum()
 
 
 def test_a_new_owner_gets_the_last_checkpoint_and_a_higher_epoch(store):
@@ -111,7 +111,7 @@ def test_one_lost_shard_refuses_the_whole_checkpoint(store):
         store.claim([0, 1], "first", held=first.seen.epochs)
 
     assert store.status()["totals"]["requests"] == 0
-    assert list(store.segments([0, 1])) == store.news(None).parts == []
+    assert list(store.segments([0, 1])) == store.read_evidence().parts == []
 
 
 def test_saving_a_checkpoint_again_changes_nothing(store):
@@ -120,7 +120,7 @@ def test_saving_a_checkpoint_again_changes_nothing(store):
     store.save(once, seen)
     store.save(once, seen)
 
-    assert store.status()["totals"]["requests"] == tries(store.news(None)) == 10
+    assert store.status()["totals"]["requests"] == tries(store.read_evidence()) == 10
     assert len(list(store.segments([0]))) == 1
 
 
@@ -145,7 +145,7 @@ def test_tables_stop_growing_and_lose_no_evidence(store, sql, prefix, monkeypatc
         sql.rollback()
 
     assert sizes[19] == sizes[39]
-    assert tries(store.news(None)) == tries(store.news(behind.seen)) == 400
+    assert tries(store.read_evidence()) == tries(store.read_evidence(behind.seen)) == 400
 
 
 def test_posteriors_are_plain_rows(store, sql, prefix):
@@ -160,7 +160,7 @@ def test_two_deployments_share_a_database_without_mixing(store, url, prefix):
 
     with closing(Store(url, prefix + "other.")) as other:
         assert other.claim([0], "owner").shards[0].epoch == 1
-        assert (other.status()["ads"], other.catalog(), other.news(None).parts) == ([], ({}, 0), [])
+        assert (other.status()["ads"], other.catalog(), other.read_evidence().parts) == ([], ({}, 0), [])
     assert store.catalog() == ({AD: {"ad_id": AD}}, 1)
 
 
@@ -250,7 +250,7 @@ def test_two_workers_share_a_server_connection_through_pgbouncer(pgbouncer, pref
             for owner in owners:
                 owner.save(time=number)
 
-        assert first.totals()["requests"] == tries(second.news(None)) == 200
+        assert first.totals()["requests"] == tries(second.read_evidence()) == 200
         assert len(list(first.segments([0, 1]))) == 20
 
 
@@ -265,7 +265,7 @@ def test_a_replica_refuses_workers_until_it_is_promoted_and_then_shows_what_was_
         try:
             assert store.status()["totals"]["requests"] == 10
             with pytest.raises(StoreUnavailable, match="read-only"):
-                store.news(owner.seen)
+                store.read_evidence(owner.seen)
         finally:
             postgres.promote()
 

@@ -96,7 +96,7 @@ def test_decoding_one_bad_message_raises_its_cause(name):
 def test_tombstones_are_neither_kept_nor_rejected():
     click = encode("click", {"request_id": "r", "time": NOW})
 
-    decoded, clicks = Codec().clicks([click, None, click, None], NOW)
+    decoded, clicks = Codec().events("click", [click, None, click, None], NOW)
 
     assert (decoded.rows.tolist(), decoded.rejected, len(clicks)) == ([0, 2], [], 2)
 

@@ -127,7 +127,7 @@ def test_a_topic_of_bare_records_is_read_with_the_named_schema_and_still_takes_o
     values = [bare(schema, {"count": count, "request_id": f"r{count}", "time": NOW}) for count in (0, 1, 0)]
     values[2:2] = [codec.encode_record("click", {"request_id": "ours", "time": NOW}), b"\x02"]
 
-    decoded, _ = codec.clicks(values, NOW)
+    decoded, _ = codec.events("click", values, NOW)
 
     assert decoded.records["request_id"].to_pylist() == ["r0", "r1", "ours", "r0"]
     assert [index for index, _ in decoded.rejected] == [3]

@@ -44,7 +44,7 @@ class PendingEvents:
     def hold(self, events: Arrays) -> None:
         self._rows.append(len(events["key"]), {**events, "waiting": True})
         self.waiting += len(events["key"])
-        self._drop(max(0, len(self._rows) - limits.MAX_HELD_EVENTS))
+        self._drop(max(0, len(self._rows) - limits.MAX_PENDING_EVENTS))
 
     def claim(self, keys: Array) -> Arrays:
         """Take out the events for these requests, in the order in which they came."""

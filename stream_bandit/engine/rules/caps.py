@@ -115,7 +115,7 @@ class FrequencyLog:
 
     def make_room(self, count: int, now: int) -> bool:
         """Forget what no window holds any longer, and return whether there is room for so many more rows."""
-        is_full = len(self) + count > limits.MAX_SIGHTINGS
+        is_full = len(self) + count > limits.MAX_FREQUENCY_LOG_ROWS
         if len(self) >= self._sweep_at_size or (is_full and abs(now - self._swept_at) > _GRACE_MS):
             self._swept_at = now
             # A long burst of wrong clocks can carry `now` away, so enough rows must be dated that late too. A full
@@ -124,7 +124,7 @@ class FrequencyLog:
                 now = min(now, int(np.quantile(self._rows["time"], 1 - _CONFIRMING_SHARE, method="lower")))
             self._keep(_needed_until(self._contents()) > now)
             self._sweep_at_size = max(_FIRST_SWEEP, len(self) * 3 // 2)
-        return len(self) + count <= limits.MAX_SIGHTINGS
+        return len(self) + count <= limits.MAX_FREQUENCY_LOG_ROWS
 
     def expire_unsaved(self, horizon: int) -> None:
         self._unsaved.expire(horizon)

@@ -86,22 +86,22 @@ class Checkpointer:
 
     def _capture(self) -> PendingCheckpoint:
         """Step 1. This hands over all that is unsaved. Unless it is empty, store it or rebuild the session."""
-        session, catalog, extents = self._session, self._session.catalog, self._session.extents
+        session, catalog, topics = self._session, self._session.catalog, self._session.topics
         session.record_positions()
-        offsets, lag = session.requests.next_offsets, session.requests.lag(extents["requests"].ends)
+        offsets, lag = session.requests.next_offsets, session.requests.lag(topics["requests"].ends)
         shards = [
             ShardCheckpoint(shard, position.to_bytes(), offsets[shard], lag.get(shard, 0))
             for shard, position in session.positions.items()
         ]
-        is_awaited, share = session.leases.is_awaited(), len(shards) / len(extents["requests"].ends)
+        is_awaited, share = session.leases.is_awaited(), len(shards) / len(topics["requests"].ends)
         changes = session.core.checkpoint(offsets.keys(), share, session.leases.times_to_lease())
         session.leases.claimed(claim := changes.lease_claim)
         counts, self._saved_counts = dict(session.counts - self._saved_counts), session.counts.copy()
         changed_ads, catalog_position = catalog.unsaved or {}, None
         if catalog.unsaved is not None:
             catalog.unsaved = {}
-            catalog_position = extents["catalog"].topic_id, catalog.next_offsets[0]
-        shard_count = min(len(extents[role].ends) for role in ("requests", "decisions"))
+            catalog_position = topics["catalog"].topic_id, catalog.next_offsets[0]
+        shard_count = min(len(topics[role].ends) for role in ("requests", "decisions"))
         token, time = uuid4().hex, self._clock.now_ms()
         checkpoint = Checkpoint(token, time, shards, changes, counts, changed_ads, catalog_position, shard_count)
         is_empty = changes.is_empty and not (counts or changed_ads or is_awaited or (claim and claim.differs))
@@ -110,7 +110,7 @@ class Checkpointer:
     def _start(self) -> bool:
         """Steps 2 and 3. With nothing to store, this only asks for the other workers' evidence."""
         if (pending := self._pending) is None:
-            self._job = self._executor.submit(self._store.news, self._session.last_seen())
+            self._job = self._executor.submit(self._store.read_evidence, self._session.last_seen())
         elif self._session.outbox.has_delivered(pending.ticket):
             self._job = self._executor.submit(self._store.save, pending.checkpoint, pending.seen)
         return self._job is not None

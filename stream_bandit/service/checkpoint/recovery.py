@@ -20,7 +20,7 @@ from stream_bandit.service.position import EventOffsets, Position, Resumption
 from stream_bandit.service.session import Session
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
-from stream_bandit.store import Change, EvidenceDelta, LastSeen, Store, StoredShard
+from stream_bandit.store import EvidenceDelta, LastSeen, LogEntry, Store, StoredShard
 
 log = structlog.get_logger()
 
@@ -36,7 +36,7 @@ class Loaded:
     positions: dict[int, Position]
     states: list[State]  # One for each checkpoint that the shards point to.
     evidence: EvidenceDelta | None  # None if the shards join a session that has it already
-    lost_changes: list[Change]
+    lost_changes: list[LogEntry]
     ads: list[Ad]  # empty if the session has them already
     catalog_position: tuple[str | None, int]
 
@@ -47,7 +47,7 @@ def load(
     shards: Collection[int],
     held: Mapping[int, int],
     afresh: bool,
-    model_changes: Collection[Change],
+    model_changes: Collection[LogEntry],
     abandoned: Event,
 ) -> Loaded:
     """Steps 1 and 2. They touch only the database, so shards already owned go on serving meanwhile.
@@ -73,7 +73,7 @@ def load(
                 state = read_checkpoint(claim.states[token], unless_abandoned(segments))
             states.append({**state, "catalog/ad_ids": store.ad_ids(ad_keys_in(state))})
         positions = {stored.shard: _position_of(stored) for stored in claim.shards}
-        evidence = store.news(None) if afresh else None
+        evidence = store.read_evidence() if afresh else None
     except DamagedState as error:
         raise DamagedState(
             f"Cannot open the checkpoint of shards {sorted(shards)}. {error} Nothing was changed. "
@@ -85,7 +85,7 @@ def load(
     epochs = {stored.shard: stored.epoch for stored in claim.shards}
     tokens = {stored.shard: stored.checkpoint for stored in claim.shards}
     # This took several transactions. They agree if the claim still stands, since a rewind to before it would undo it.
-    store.verify(LastSeen(owner, epochs, tokens, Change(), claim.server))
+    store.verify(LastSeen(owner, epochs, tokens, LogEntry(), claim.server))
     catalog_position = claim.catalog_topic_id, catalog_offset
     return Loaded(epochs, tokens, claim.server, positions, states, evidence, lost, ads, catalog_position)
 
@@ -108,17 +108,17 @@ def adopt(session: Session, loaded: Loaded, resumption: Resumption) -> Generator
     """
     if loaded.evidence is None:
         for feed in session.events:
-            feed.follow(resumption.extents[feed.role])
+            feed.follow(resumption.topics[feed.role])
         session.record_positions()
         # The feeds go back below, so the events that are waiting for their requests will be read again.
         session.core.advance(session.metrics.watermarks._replace(arrivals=AFTER_TIME))
     else:
-        session.extents = resumption.extents
+        session.topics = resumption.topics
         session.learn(loaded.evidence)
     yield from _resume_catalog(session, loaded, resumption)
     for state in loaded.states:
         yield from session.core.restore(state)
-    decisions = resumption.extents["decisions"]
+    decisions = resumption.topics["decisions"]
     for shard, token in loaded.checkpoints.items():
         if token is None and decisions.ends[shard] > decisions.starts[shard]:
             # The shard has served before, and the database may have lost the record of when it first did.
@@ -131,12 +131,12 @@ def adopt(session: Session, loaded: Loaded, resumption: Resumption) -> Generator
         feed.start(session.positions)
     yield from _replay(session, loaded.positions, resumption)
 
-    extent, offsets = resumption.extents["requests"], {}
+    topic, offsets = resumption.topics["requests"], {}
     answered = session.answered.by_shard(
         {**session.requests.next_offsets, **{shard: p.requests or 0 for shard, p in loaded.positions.items()}}
     )
     for shard, position in loaded.positions.items():
-        known = int(np.count_nonzero(answered[shard]["offset"] < extent.starts[shard]))
+        known = int(np.count_nonzero(answered[shard]["offset"] < topic.starts[shard]))
         offsets[shard] = resumption.offset(
             "requests", shard, position.requests, position.topic_ids.get("requests"), known
         )
@@ -159,7 +159,7 @@ def _resume_catalog(session: Session, loaded: Loaded, resumption: Resumption) ->
         if 0 in loaded.epochs:
             feed.unsaved = {}
     with suppress(wire.RegistryUnavailable):  # The rest is read while serving, once its schema can be fetched.
-        yield from feed.pump_to(resumption.extents["catalog"].ends)
+        yield from feed.handle_until(resumption.topics["catalog"].ends)
 
 
 def _resume_events(role: Role, position: Position, resumption: Resumption) -> None:
@@ -167,7 +167,7 @@ def _resume_events(role: Role, position: Position, resumption: Resumption) -> No
     # Without an id, the offsets are from before the topic was last switched off.
     read, resume = (dict(enumerate(offsets if topic_id else [])) for offsets in (saved.read, saved.resume))
     checked = position.events[role] = EventOffsets(claimed=saved.claimed)
-    for partition, start in enumerate(resumption.extents[role].starts):
+    for partition, start in enumerate(resumption.topics[role].starts):
         if resumption.is_replaced(role, partition, read.get(partition), topic_id):
             resume.pop(partition, None)
             checked.claimed = checked.claimed[:0]
@@ -199,10 +199,10 @@ def _replay(session: Session, positions: dict[int, Position], resumption: Resump
         requests.shard = shards[rows]
         session.core.replay(requests, wire.logged_decisions(records))
 
-    ends = resumption.extents["decisions"].ends
+    ends = resumption.topics["decisions"].ends
     if any(offset < ends[shard] for shard, offset in offsets.items()):
         with closing(Feed(context.broker.reader("decisions"), apply, context.settings.batch_size)) as feed:
             feed.assign(offsets)
-            yield from feed.pump_to(ends)
+            yield from feed.handle_until(ends)
             offsets = feed.next_offsets
     session.outbox.next_offsets.update(offsets)

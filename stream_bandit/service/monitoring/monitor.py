@@ -12,19 +12,23 @@ from prometheus_client.core import Metric
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import Metrics
-from stream_bandit.kafka.broker import Clock, Extent
+from stream_bandit.kafka.broker import TopicOffsets
 from stream_bandit.kafka.feed import Feed
 from stream_bandit.logs import log
-from stream_bandit.service.monitoring.alarms import Alarms, Verdict
-from stream_bandit.service.monitoring.metrics import metrics_of
-from stream_bandit.service.monitoring.orphans import OrphanCounter
-from stream_bandit.service.monitoring.outages import KINDS, Outages
-from stream_bandit.service.monitoring.peers import Agreement, CheckIns
-from stream_bandit.service.monitoring.progress import FeedProgress, ShardProgress
-from stream_bandit.service.monitoring.summary import Leaders, summary_of
-from stream_bandit.service.monitoring.vitals import DELAY_QUANTILES, LATENCY_BOUNDS_MS, REASONS, MetricsSnapshot
+from stream_bandit.service.monitoring.alarms import KINDS, Alarms, FeedProgress, Outages, Verdict
+from stream_bandit.service.monitoring.endpoints import metrics_of
+from stream_bandit.service.monitoring.peers import Agreement, CheckIns, OrphanCounter, ShardProgress
+from stream_bandit.service.monitoring.snapshot import (
+    DELAY_QUANTILES,
+    LATENCY_BOUNDS_MS,
+    REASONS,
+    Leaders,
+    MetricsSnapshot,
+    summary_of,
+)
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store, StoreUnavailable
+from stream_bandit.timing import Clock
 
 _READING_MS = 1000
 _STALLED_MS = 10_000
@@ -41,7 +45,7 @@ class Observed(Protocol):
     metrics: Metrics
     counts: Counter[str]
     epochs: dict[int, int]
-    extents: dict[Role, Extent]
+    topics: dict[Role, TopicOffsets]
 
     @property
     def feeds(self) -> dict[Role, Feed]: ...
@@ -72,7 +76,7 @@ class Monitor:
         self._logged: set[str] = set()
         self._outages = Outages()
         self._has_its_shards = False
-        self._extents: dict[Role, Extent] = {}
+        self._topics: dict[Role, TopicOffsets] = {}
         self._feeds = {role: FeedProgress() for role in _FEEDS}
         self._other_shards = ShardProgress(settings.checkpoint_s)
         self._check_ins = CheckIns(name, settings, clock, store, executor)
@@ -115,8 +119,8 @@ class Monitor:
             self._outages.end(part, now)
             self._alarms.apply(self._outages.verdicts(now), now)
 
-    def surveyed(self, extents: dict[Role, Extent]) -> None:
-        self._extents = extents
+    def surveyed(self, topics: dict[Role, TopicOffsets]) -> None:
+        self._topics = topics
 
     @contextmanager
     def watching_the_loop(self) -> Iterator[None]:
@@ -204,9 +208,9 @@ class Monitor:
         feeds, verdicts = session.feeds if session else {}, {}
         for role, progress in self._feeds.items():
             offsets = feeds[role].next_offsets if role in feeds else {}
-            extent = self._extents.get(role)
+            topic = self._topics.get(role)
             # High watermarks include the messages that wait behind an open transaction.
-            ends = (extent.high_watermarks or extent.ends) if extent else []
+            ends = (topic.high_watermarks or topic.ends) if topic else []
             verdicts[f"{role}_stalled"] = progress.judge(offsets, ends, now)
         return verdicts
 
@@ -225,7 +229,7 @@ class Monitor:
             self._check_in_failed = False
             self.working("database")
         verdicts = {"settings_differ": self._agreement.judge(roster.workers, self._counts["late"], now)}
-        if requests := self._extents.get("requests"):
+        if requests := self._topics.get("requests"):
             own = session.epochs if session else {}
             verdicts["shards_unserved"] = self._other_shards.judge(roster.requests_offsets, requests, own, now)
         return verdicts
@@ -250,7 +254,7 @@ class Monitor:
             log.warning("learning_paused" if watch.learning_paused else "learning_resumed")
         delays_s = metrics.click_delays_ms(DELAY_QUANTILES) / 1000
         return {
-            "lag": {role: sum(feed.lag(session.extents[role].ends).values()) for role, feed in session.feeds.items()},
+            "lag": {role: sum(feed.lag(session.topics[role].ends).values()) for role, feed in session.feeds.items()},
             "shards": len(session.epochs),
             "has_shard_0": 0 in session.epochs,
             "active_ads": metrics.active_ads,

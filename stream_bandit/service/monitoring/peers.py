@@ -1,6 +1,8 @@
-"""Stores this worker's settings in the database, and judges whether the workers agree on them."""
+"""Watches the whole deployment through the database: workers' settings, unserved shards and orphan clicks."""
 
 import json
+from collections import Counter, deque
+from collections.abc import Collection, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from hashlib import sha256
@@ -8,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from stream_bandit.engine import Options
-from stream_bandit.kafka.broker import Clock
+from stream_bandit.kafka.broker import TopicOffsets
 from stream_bandit.policies import parse_policy
 from stream_bandit.service.monitoring.alarms import Verdict
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, StoreUnavailable
 from stream_bandit.store.workers import Roster, RunningWorker, disagreements
+from stream_bandit.timing import Clock
 from stream_bandit.wire.avro.schemas import read_schema_file
 
 _CHECK_IN_MS = 5000
@@ -32,6 +35,10 @@ _STORED = {
     "checkpoint_s",
     "batch_size",
 }
+_UNSERVED_MS = 40_000  # An idle worker checkpoints every 30 s, and may until then seem a transaction marker behind.
+# A click looks like an orphan until its own worker has checkpointed, which a rebalance can put off for seconds.
+_CONFIRM_MS = 30_000
+_CLAIMS = {"all_matched": ("clicks", "duplicate_clicks", "late_clicks"), "all_mismatched": ("mismatched_clicks",)}
 
 
 def settings_to_store(settings: Settings) -> dict[str, Any]:
@@ -112,3 +119,59 @@ class Agreement:
             return True, {"settings": differences, "late_clicks": lost}
         is_overdue = now - self._newcomer_at >= _ROLLOUT_STEP_MS or lasted_ms >= _LONGEST_ROLLOUT_MS
         return is_overdue or None, {"settings": differences}
+
+
+class ShardProgress:
+    """Finds other workers' shards whose requests wait while their checkpoints stand still."""
+
+    def __init__(self, checkpoint_s: float) -> None:
+        self._patience_ms = _UNSERVED_MS + 2000 * checkpoint_s
+        self._waiting: dict[int, tuple[int | None, int]] = {}  # The stored offset, and since when requests have waited.
+
+    def judge(
+        self, stored: Mapping[int, int | None], requests: TopicOffsets, own: Collection[int], now: int
+    ) -> Verdict:
+        before, self._waiting = self._waiting, {}
+        for shard, (start, end) in enumerate(zip(requests.starts, requests.ends, strict=True)):
+            offset = stored.get(shard)
+            if shard not in own and end > max(start, offset or 0):
+                stands_still = shard in before and before[shard][0] == offset
+                self._waiting[shard] = before[shard] if stands_still else (offset, now)
+        unserved = [shard for shard, (_, since) in self._waiting.items() if now - since >= self._patience_ms]
+        return bool(unserved), {"shards": unserved}
+
+    def forget(self) -> None:
+        """Start the wait again, because no checkpoint can move while the database is down."""
+        self._waiting = {}
+
+
+class OrphanCounter:
+    """Follows the whole deployment's totals in the database. Only the owner of shard 0 keeps one."""
+
+    def __init__(self, store: Store, executor: Executor, checkpoint_s: float) -> None:
+        self._store, self._executor = store, executor
+        self._confirm_ms = max(_CONFIRM_MS, 3000 * checkpoint_s)
+        self._job: Future[dict[str, int]] | None = None
+        self._readings: deque[tuple[int, int]] = deque()  # when, and the orphans then
+        self._known: Counter[str] | None = None
+
+    def ask(self) -> None:
+        self._job = self._job or self._executor.submit(self._store.totals)
+
+    def news(self, now: int) -> Counter[str]:
+        """How much the totals have grown since the last answer."""
+        if self._job is not None and self._job.done():
+            job, self._job = self._job, None
+            with suppress(StoreUnavailable):  # The checkpointer reports that.
+                return self._growth(job.result(), now)
+        return Counter()
+
+    def _growth(self, totals: dict[str, int], now: int) -> Counter[str]:
+        self._readings.append((now, totals["orphan_clicks"]))
+        while len(self._readings) > 1 and self._readings[1][0] <= now - self._confirm_ms:
+            self._readings.popleft()
+        latest = Counter({name: sum(totals[part] for part in parts) for name, parts in _CLAIMS.items()})
+        latest["orphan"] = min(orphans for _, orphans in self._readings)
+        before = latest if self._known is None else self._known
+        self._known = before | latest
+        return self._known - before

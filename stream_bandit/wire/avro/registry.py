@@ -15,8 +15,7 @@ import fastavro
 from cachetools import LRUCache
 
 from stream_bandit.errors import InvalidInput, StreamBanditError
-from stream_bandit.wire.avro.plain import PARSE_ERRORS
-from stream_bandit.wire.avro.schemas import Schema
+from stream_bandit.wire.avro.schemas import PARSE_ERRORS, Schema
 
 _Answer = TypeVar("_Answer")
 

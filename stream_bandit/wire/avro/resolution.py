@@ -1,10 +1,10 @@
-"""Reads what one writer schema wrote as our current record.
+"""Finds the schema that wrote a message, and reads what it wrote as our current record.
 
 Fields are matched by name, as in Avro's schema resolution. Beyond it, the record's own name does not matter, a
 null takes our default, an enum reads as a string, and times in finer units become milliseconds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -12,14 +12,76 @@ import fastavro
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from cachetools import LRUCache, TTLCache
 
 from stream_bandit.errors import InvalidInput
-from stream_bandit.wire.avro import bulk, single
-from stream_bandit.wire.avro.plain import PARSE_ERRORS, plain_schema, types_within, without_null
-from stream_bandit.wire.avro.schemas import OwnSchema, Schema, own_kind_of
+from stream_bandit.wire.avro import bodies, framing
+from stream_bandit.wire.avro.registry import Registry
+from stream_bandit.wire.avro.schemas import (
+    PARSE_ERRORS,
+    OwnSchema,
+    Schema,
+    own_kind_of,
+    own_schema,
+    plain_schema,
+    released_schemas,
+    types_within,
+    without_null,
+)
 
+_MOST_SCHEMAS, _MOST_REFUSALS = 1_000, 10_000
+_REFUSAL_S = 10  # A flood with one unknown id asks the registry once, and an id imported later is still found.
 _TICKS_PER_MS = {"timestamp-micros": 1_000, "timestamp-nanos": 1_000_000}
 _PROMOTIONS = {("int", "long"), ("int", "double"), ("long", "double"), ("float", "double")}
+
+
+class WriterSchemas:
+    def __init__(
+        self,
+        registry: Registry | None,
+        subjects: Mapping[str, str],
+        extra: Iterable[Schema],
+        bare: Mapping[str, Schema],
+    ) -> None:
+        self._registry, self._subjects = registry, subjects
+        schemas = (*extra, *released_schemas())
+        self._by_header = {header: schema for schema in schemas for header in framing.single_object_headers(schema)}
+        self._bare = {kind: Resolver(own_schema(kind), schema) for kind, schema in bare.items()}
+        self._resolvers: LRUCache[tuple[str, bytes], Resolver] = LRUCache(_MOST_SCHEMAS)
+        self._refusals: TTLCache[tuple[str, bytes], str] = TTLCache(_MOST_REFUSALS, _REFUSAL_S)
+
+    def takes_bare(self, kind: str) -> bool:
+        return kind in self._bare
+
+    def find(self, kind: str, header: bytes) -> tuple["Resolver", int]:
+        """What reads messages that start with these bytes, and where their body starts."""
+        # A bare record can look like Confluent framing, but not like a fingerprint that we know.
+        if kind in self._bare and header not in self._by_header:
+            return self._bare[kind], 0
+        if fault := framing.fault_of(header):
+            raise InvalidInput(fault)
+        key = kind, header
+        if key not in self._resolvers:
+            if refusal := self._refusals.get(key):
+                raise InvalidInput(refusal)
+            try:
+                self._resolvers[key] = Resolver(own_schema(kind), self._schema(kind, header))
+            except InvalidInput as error:
+                self._refusals[key] = str(error)
+                raise
+        return self._resolvers[key], len(header)
+
+    def _schema(self, kind: str, header: bytes) -> Schema:
+        if header in self._by_header:
+            return self._by_header[header]
+        if header.startswith(framing.SINGLE_OBJECT):
+            raise InvalidInput(f"no known schema has the fingerprint {header[2:].hex()}: add it to writer_schemas")
+        if self._registry is None:
+            raise InvalidInput("the message has Confluent framing, and no registry is set")
+        schema_id = int.from_bytes(header[1:], signed=True)
+        if schema_id <= 0:
+            raise InvalidInput(f"{schema_id} is not a possible schema id")
+        return self._registry.schema(schema_id, self._subjects[kind])
 
 
 class Resolver:
@@ -32,7 +94,7 @@ class Resolver:
             raise InvalidInput(f"the writer schema cannot be used: {error}") from None
         if (kind := own_kind_of(writer)) not in (None, own.kind):
             raise InvalidInput(f"the message is a record of kind {kind}, where {own.kind} is expected")
-        readable = bulk.with_stand_ins(plain)
+        readable = bodies.with_stand_ins(plain)
         theirs = {field["name"]: field["type"] for field in readable["fields"]}
         ours = {field["name"]: field["type"] for field in own.plain["fields"]}
         for name, field in own.fields.items():
@@ -43,10 +105,10 @@ class Resolver:
         self._ticks = {f["name"]: ticks for f in writer["fields"] if (ticks := _ticks_per_ms(f["type"])) > 1}
         self._is_current = plain == own.plain and not self._ticks
         fits = all(_fits(theirs[name], ours[name]) for name in ours.keys() & theirs)
-        self._in_bulk = fits and bulk.can_read(readable)
+        self._in_bulk = fits and bodies.can_read(readable)
         self._converts = self._in_bulk and not self._is_current
         opaque = [f["name"] for f in plain["fields"] if f["name"] not in ours and "bytes" in types_within(f["type"])]
-        self._bulk = bulk.BulkReader(readable, opaque) if self._converts else bulk.BulkReader(own.schema)
+        self._bulk = bodies.BulkReader(readable, opaque) if self._converts else bodies.BulkReader(own.schema)
         self._defaults = {
             name: pa.scalar(field["default"], own.arrow.field(name).type)
             for name, field in own.fields.items()
@@ -58,23 +120,23 @@ class Resolver:
         if self._in_bulk:
             records, causes = self._bulk.read(values, skip)
             return self._conform(self._drop_incomplete(records, causes)) if self._converts else records, causes
-        bodies, causes = [], {}
+        rewritten, causes = [], {}
         for at, value in enumerate(values):
             try:
-                bodies.append(single.write(self._own, self._project(value[skip:])))
+                rewritten.append(bodies.write_record(self._own, self._project(value[skip:])))
             except InvalidInput as error:
                 causes[at] = str(error)
-        return self._bulk.read(bodies, 0)[0], causes
+        return self._bulk.read(rewritten, 0)[0], causes
 
     def read_one(self, body: bytes) -> dict[str, Any]:
         if self._is_current:
-            return dict(single.read(body, self._parsed))
+            return dict(bodies.read_record(body, self._parsed))
         record = self._project(body)
-        single.write(self._own, record)  # for its type checks
+        bodies.write_record(self._own, record)  # for its type checks
         return {name: record.get(name, copy(field.get("default"))) for name, field in self._own.fields.items()}
 
     def _project(self, body: bytes) -> dict[str, Any]:
-        record = single.read(body, self._parsed)
+        record = bodies.read_record(body, self._parsed)
         known = {name: _tidied(record[name]) for name in self._own.fields if record.get(name) is not None}
         for name, ticks in self._ticks.items():
             if isinstance(known.get(name), int):

@@ -1,16 +1,20 @@
-"""Whole batches of Avro bodies to and from Arrow columns, through pyruhvro, with its gaps closed."""
+"""Reads and writes Avro bodies: whole batches as Arrow columns with pyruhvro, and single dicts with fastavro."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from io import BytesIO
 from typing import Any
 
+import fastavro
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyruhvro
+from fastavro.validation import validate
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.wire.avro.plain import types_within
+from stream_bandit.errors import InvalidInput
+from stream_bandit.wire.avro.schemas import OwnSchema, types_within
 
 CUT_OFF = "the Avro body is cut off, holds an impossible length, or was not written with the schema it names"
 TRAILING_BYTES = "the Avro body is followed by trailing bytes"
@@ -57,11 +61,7 @@ def can_read(plain: dict[str, Any]) -> bool:
     return True
 
 
-def arrow_schema(schema: dict[str, Any]) -> pa.Schema:
-    return pyruhvro.deserialize_array([], json.dumps(schema)).schema
-
-
-def write(records: pa.RecordBatch, schema_text: str, header: bytes) -> list[bytes]:
+def write_batch(records: pa.RecordBatch, schema_text: str, header: bytes) -> list[bytes]:
     if not len(records):
         return []
     [bodies] = pyruhvro.serialize_record_batch(records, schema_text, 1)
@@ -113,3 +113,49 @@ class BulkReader:
         except ValueError:
             return CUT_OFF
         return TRAILING_BYTES
+
+
+def read_record(body: bytes, parsed_schema: Any) -> Any:
+    stream = BytesIO(body)
+    try:
+        record = fastavro.schemaless_reader(stream, parsed_schema)
+    except UnicodeError:
+        raise InvalidInput(NOT_UTF8) from None
+    except (EOFError, ValueError, IndexError, OverflowError):
+        raise InvalidInput(CUT_OFF) from None
+    if stream.tell() < len(body):
+        raise InvalidInput(TRAILING_BYTES)
+    return record
+
+
+def write_record(own: OwnSchema, record: Mapping[str, Any]) -> bytes:
+    """A field that is absent or None takes its default. Errors name the field but never its value."""
+    if unknown := record.keys() - own.fields.keys():
+        names = ", ".join(sorted(map(repr, unknown)))
+        raise InvalidInput(f"{own.kind} records have no field {names} (the fields are {', '.join(own.fields)})")
+    given = {name: value for name, value in record.items() if value is not None}
+    if not validate(given, own.parsed, raise_errors=False):
+        for name, field in own.fields.items():
+            if name not in given and "default" not in field:
+                raise InvalidInput(f"{name} is missing")
+            if name in given and not validate(given[name], field["type"], raise_errors=False):
+                raise InvalidInput(f"{name} cannot be read as {_describe(field['type'])}")
+    stream = BytesIO()
+    try:
+        fastavro.schemaless_writer(stream, own.parsed, given)
+    except UnicodeError:
+        raise InvalidInput(NOT_UTF8) from None
+    return stream.getvalue()
+
+
+def _describe(node: Any) -> str:
+    match node:
+        case list():
+            return " or ".join(map(_describe, node))
+        case {"logicalType": "timestamp-millis"}:
+            return "epoch milliseconds"
+        case {"items": inner} | {"values": inner}:
+            return f"{node['type']} of {_describe(inner)}"
+        case {"symbols": symbols}:
+            return f"one of {', '.join(symbols)}"
+    return str(node)

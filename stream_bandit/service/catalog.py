@@ -1,14 +1,44 @@
-"""Keeps the engine's catalog equal to the topic's."""
+"""Reads the catalog topic, and keeps the engine's ads equal to it. Commands and backtests read it the same way."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from stream_bandit import limits
-from stream_bandit.engine import Core
+from stream_bandit.engine import Ad, Core, parse_ad
+from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.broker import Messages, Reader
 from stream_bandit.kafka.feed import Feed
-from stream_bandit.service.catalog_changes import Change, changes_in
 from stream_bandit.service.outbox import Outbox
-from stream_bandit.wire import Codec
+from stream_bandit.wire import Codec, to_dicts
+
+
+class AdChange(NamedTuple):
+    offset: int
+    ad_id: str
+    ad: Ad | None  # None removes the ad
+
+
+def changes_in(messages: Messages, codec: Codec) -> tuple[dict[int, AdChange], list[tuple[int, str]]]:
+    """The changes by row, in order; and the rows that cannot be used, with their causes."""
+    decoded = codec.decode("ad", messages.values)
+    records = dict(zip(decoded.rows.tolist(), to_dicts(decoded.records), strict=True))
+    changes, rejected = {}, list(decoded.rejected)
+    for row, (value, offset) in enumerate(zip(messages.values, messages.offsets.tolist(), strict=True)):
+        try:
+            if value is None:
+                changes[row] = AdChange(offset, _removed_id(messages.key(row)), None)
+            elif row in records:
+                ad = parse_ad(records[row])
+                changes[row] = AdChange(offset, ad.ad_id, ad)
+        except InvalidInput as error:
+            rejected.append((row, str(error)))
+    return changes, rejected
+
+
+def _removed_id(key: bytes | None) -> str:
+    try:
+        return parse_ad({"ad_id": key or ""}).ad_id
+    except InvalidInput as error:
+        raise InvalidInput(f"a tombstone's key must be the ad's id as UTF-8 ({error})") from None
 
 
 class CatalogFeed(Feed):
@@ -30,9 +60,9 @@ class CatalogFeed(Feed):
         self.applied = max(self.applied, int(messages.offsets[-1]) + 1)
         if self.unsaved is not None:
             self.unsaved.update({ad_id: ad.record() if ad else None for _, ad_id, ad in changes})
-            self._outbox.set_aside("catalog", messages, rejected)
+            self._outbox.send_dead_letters("catalog", messages, rejected)
 
-    def _refuse_overflow(self, changes: dict[int, Change], rejected: list[tuple[int, str]]) -> None:
+    def _refuse_overflow(self, changes: dict[int, AdChange], rejected: list[tuple[int, str]]) -> None:
         if len(self._core.metrics().ads) + len(changes) <= limits.MAX_ADS:
             return
         held = set(self._core.metrics().ads)

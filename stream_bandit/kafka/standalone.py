@@ -1,22 +1,58 @@
-"""Reads a topic outside the workers' group, for commands that look at it once."""
+"""Writes and reads topics outside a worker, for commands and backtests. Neither class waits for ever."""
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.broker import Messages
-from stream_bandit.kafka.config import consumer_config
+from stream_bandit.kafka.config import consumer_config, producer_config
 from stream_bandit.kafka.feed import Feed
 from stream_bandit.kafka.reader import KafkaReader
 from stream_bandit.kafka.topics import TIMEOUT_S
 from stream_bandit.settings import Role, Settings
 
+_PATIENCE_S = 30
 _BATCH = 10_000
 _POLL_S = 0.05
+
+
+class Publisher:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._failures: list[str] = []
+        ours = {"delivery.report.only.error": True, "on_delivery": self._failed}
+        self._producer = Producer(producer_config(settings) | ours)
+
+    def send(self, role: Role, value: bytes | None, key: str | bytes | None = None, **placing: Any) -> None:
+        """`placing` may give a partition and headers."""
+        try:
+            self._producer.produce(self._settings.topic(role), value, key, **placing)
+        except BufferError:
+            self.flush()
+            self.send(role, value, key, **placing)
+
+    def check(self) -> None:
+        """Raise if Kafka has refused a message so far."""
+        self._producer.poll(0)
+        if self._failures:
+            raise StreamBanditError(f"Kafka refused {len(self._failures)} messages: {self._failures[0]}")
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while (waiting := self._producer.flush(0.1)) and time.monotonic() < deadline:
+            pass  # In short waits, so that Ctrl-C is heard.
+        self.check()
+        if waiting:
+            self._producer.purge()
+            raise StreamBanditError(f"Kafka did not acknowledge {waiting} messages within {_PATIENCE_S} s.")
+
+    def _failed(self, error: KafkaError | None, message: Message) -> None:
+        if error:
+            self._failures.append(f"{message.topic()}: {error.str()}")
 
 
 class TopicReader(KafkaReader):
@@ -64,7 +100,7 @@ class TopicReader(KafkaReader):
         feed = Feed(self, batches.append, _BATCH)
         kept = {p: offset for p, offset in offsets.items() if spans[p][0] <= offset <= ends[p]}
         feed.assign({p: kept.get(p, start) for p, (start, _) in enumerate(spans)})
-        for _ in feed.pump_to(ends):
+        for _ in feed.handle_until(ends):
             while batches:
                 batch = batches.pop()
                 if len(rows := np.flatnonzero(batch.offsets < np.take(ends, batch.partitions))):
