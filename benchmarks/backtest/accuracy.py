@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from stream_bandit.backtest import Layout, evaluate, open_file
 from stream_bandit.backtest.measures import CLICK_RATE, REVENUE
-from stream_bandit.backtest.result import TITLES
+from stream_bandit.backtest.report.result import TITLES
 from stream_bandit.engine import Options
 from tests.backtest.traffic import FIVE_ADS, PRICED, RARE_CLICKS, TWO_AUDIENCES, WINDOW_S
 

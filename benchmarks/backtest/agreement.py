@@ -13,8 +13,8 @@ import numpy as np
 
 from stream_bandit.backtest import Layout, evaluate, open_file
 from stream_bandit.backtest.measures import CLICK_RATE
-from stream_bandit.backtest.reward_model import RewardModel
-from stream_bandit.backtest.steps import steps_of
+from stream_bandit.backtest.replay.imputation import RewardModel
+from stream_bandit.backtest.replay.steps import steps_of
 from stream_bandit.engine import Options
 
 LAYOUT = Layout({"ad_id": "item_id", "propensity": "propensity_score", "time": "timestamp"})

@@ -8,11 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from stream_bandit.backtest.candidate import Play
 from stream_bandit.backtest.measures import Measure, Worth
 from stream_bandit.columns.kernel import Array
 
 Z = NormalDist().inv_cdf(0.975)
+
+
+class WeightedRows(NamedTuple):
+    """A policy's part in one step, with a value for each row."""
+
+    weight: Array  # its chance of the logged ad, over the logged propensity
+    clicks: Array
+    robust: dict[Measure, Array]  # the doubly robust term
+    ad: Array  # the slot of an ad drawn from its block, or -1
 
 
 class Estimate(NamedTuple):
@@ -48,7 +56,7 @@ class Replay:
         self.largest = 0.0
         self._kept = np.zeros(2, np.int64)  # misses and clicks
 
-    def add(self, play: Play) -> None:
+    def add(self, play: WeightedRows) -> None:
         if (largest := float(play.weight.max())) > self.largest:
             # Thinning what was kept gives what knowing this weight from the start would have given.
             self._kept, self.largest = self._rng.binomial(self._kept, self.largest / largest), largest
@@ -90,7 +98,7 @@ class Moments:
         # What a click on each row would add to a policy's weighted reward, and what the real clicks did add.
         self._stakes, self._wins = _Sums(policies), _Sums(policies)
 
-    def add(self, plays: Sequence[Play], worth: Worth) -> None:
+    def add(self, plays: Sequence[WeightedRows], worth: Worth) -> None:
         self.rows += len(worth.per_click)
         self._terms.add([t for p in plays for t in (p.weight, p.weight * worth.at(p.clicks), p.robust[self.measure])])
         stakes = [play.weight * worth.per_click for play in plays]

@@ -1,17 +1,21 @@
-"""Impressions joined to their clicks, in time order: what every source makes and every backtest reads."""
+"""The log that every source makes and every backtest reads: impressions with their clicks, in time order."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_bandit.backtest.history import CatalogHistory
+from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine import BEFORE_TIME
+from stream_bandit.columns.key_index import KeyIndex
+from stream_bandit.engine import BEFORE_TIME, Ad
 
+NEVER = np.iinfo(np.int64).max  # The click time of an impression that had no click.
 REQUEST_FIELDS = {
     "placement": pa.string(),
     "user_id": pa.string(),
@@ -48,6 +52,32 @@ class Period(NamedTuple):
 
 
 ALL_TIME = Period()
+
+
+class CatalogHistory:
+    def __init__(self, changes: Iterable[tuple[int, str, Ad | None]]) -> None:
+        """Each change has its offset, an ad's id, and the ad or, for a removal, None."""
+        self._offsets: list[int] = []
+        self._changes: list[tuple[str, Ad | None, Ad | None]] = []
+        latest: dict[str, Ad | None] = {}
+        for offset, ad_id, ad in changes:
+            self._offsets.append(offset)
+            self._changes.append((ad_id, latest.get(ad_id), ad))
+            latest[ad_id] = ad
+        self.ad_ids = list(latest)
+        self.ad_index = KeyIndex(keys_of(self.ad_ids))  # From an ad's key to its place in `ad_ids`.
+        ads = [ad for _, _, ad in self._changes if ad and ad.has_rules]
+        self.has_rules = bool(ads)
+        self.has_limits = any(ad.daily_budget_micros or ad.total_budget_micros or ad.max_impressions for ad in ads)
+
+    def changes_to(self, applied: int, offset: int) -> tuple[dict[str, Ad | None], int]:
+        """Return what takes a catalog that has had `applied` changes to those before `offset`, and their count.
+
+        That may lead back, since workers read a change at slightly different times.
+        """
+        wanted = bisect_left(self._offsets, offset)
+        ads = {ad_id: after for ad_id, _, after in self._changes[applied:wanted]}
+        return ads | {ad_id: before for ad_id, before, _ in reversed(self._changes[wanted:applied])}, wanted
 
 
 @dataclass

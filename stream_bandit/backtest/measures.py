@@ -5,9 +5,9 @@ from math import inf
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_bandit.backtest.steps import Step
 from stream_bandit.columns.kernel import Array
 
 
@@ -31,7 +31,7 @@ class Measure(ABC):
     most: float
 
     @abstractmethod
-    def of_rows(self, step: Step) -> Worth:
+    def of_rows(self, records: pa.RecordBatch) -> Worth:
         """What each row's logged ad was worth."""
 
     @abstractmethod
@@ -49,8 +49,8 @@ class Measure(ABC):
 class _ClickRate(Measure):
     title, total, unit, more, less, most = "click rate", "clicks", 1, "more clicks", "fewer clicks", 1
 
-    def of_rows(self, step: Step) -> Worth:
-        return Worth(np.ones(len(step)), np.zeros(len(step)))
+    def of_rows(self, records: pa.RecordBatch) -> Worth:
+        return Worth(np.ones(len(records)), np.zeros(len(records)))
 
     def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
         return Worth(np.ones(len(click_micros)), np.zeros(len(click_micros)))
@@ -67,8 +67,8 @@ class _Revenue(Measure):
 
     title, total, unit, more, less, most = "revenue per 1,000", "revenue", 1e6, "more revenue", "less revenue", inf
 
-    def of_rows(self, step: Step) -> Worth:
-        bid, pricing = step.records["bid_micros"].fill_null(0).to_numpy(), step.records["pricing"].fill_null("")
+    def of_rows(self, records: pa.RecordBatch) -> Worth:
+        bid, pricing = records["bid_micros"].fill_null(0).to_numpy(), records["pricing"].fill_null("")
         cpc, cpm = (pc.equal(pricing, kind).to_numpy(zero_copy_only=False) for kind in ("cpc", "cpm"))
         return Worth(bid * cpc * 1.0, bid * cpm / 1000)
 

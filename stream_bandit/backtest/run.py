@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_bandit.backtest.candidate import Candidate, Play
-from stream_bandit.backtest.curves import Curves
-from stream_bandit.backtest.estimators import Moments, Replay
+from stream_bandit.backtest.estimators import Moments, Replay, WeightedRows
 from stream_bandit.backtest.log import Log, Progress, no_progress
 from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure, Worth
-from stream_bandit.backtest.result import Finding, Result, no_estimates
-from stream_bandit.backtest.reward_model import RewardModel
-from stream_bandit.backtest.steps import Step, steps_of
-from stream_bandit.backtest.verdict import BASELINE, verdict, warnings_for
+from stream_bandit.backtest.replay.candidate import Candidate
+from stream_bandit.backtest.replay.imputation import RewardModel
+from stream_bandit.backtest.replay.steps import Step, steps_of
+from stream_bandit.backtest.report.curves import Curves
+from stream_bandit.backtest.report.result import BASELINE, Finding, Result, no_estimates, verdict, warnings_for
 from stream_bandit.engine import Options
 
 _LIMITS_NOTE = (
@@ -21,12 +20,14 @@ _LIMITS_NOTE = (
 )
 
 
-def _baseline_play(step: Step, worths: dict[Measure, Worth]) -> Play:
+def _baseline_play(step: Step, worths: dict[Measure, Worth]) -> WeightedRows:
     if step.outcomes is None:
         clicks, ad = step.clicked * 1.0, step.ad
     else:
         clicks, ad = step.outcomes.mean(axis=1), step.serial % step.outcomes.shape[1]
-    return Play(np.ones(len(step)), clicks, {measure: worth.at(clicks) for measure, worth in worths.items()}, ad)
+    return WeightedRows(
+        np.ones(len(step)), clicks, {measure: worth.at(clicks) for measure, worth in worths.items()}, ad
+    )
 
 
 def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, replay: Replay) -> Finding:
@@ -62,7 +63,7 @@ def evaluate(log: Log, policies: Sequence[str], options: Options, progress: Prog
     sums = [Moments(measure, 1 + len(candidates)) for measure in measures]
     curves, model = Curves(log, measures, 1 + len(candidates)), RewardModel(len(log.catalog.ad_ids))
     for step in steps_of(log):
-        rates, worths = model.predict(), {measure: measure.of_rows(step) for measure in measures}
+        rates, worths = model.predict(), {measure: measure.of_rows(step.records) for measure in measures}
         plays = [_baseline_play(step, worths), *(candidate.play(step, worths, *rates) for candidate in candidates)]
         model.add(step.ad, step.clicked)
         for moments in sums:

@@ -21,8 +21,8 @@ from stream_bandit.cli import (
     warm_start,
     why,
 )
-from stream_bandit.cli.options import remember_settings
-from stream_bandit.cli.terminal import fail
+from stream_bandit.cli.output import fail
+from stream_bandit.cli.settings import remember_settings
 from stream_bandit.errors import StreamBanditError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

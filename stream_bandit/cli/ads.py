@@ -3,20 +3,19 @@
 import difflib
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from stream_bandit.admin.ads import current_ads, publish_ads
-from stream_bandit.cli.ads_file import disagreements, read_ads
-from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
+from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
+from stream_bandit.cli.settings import KAFKA, with_settings
 from stream_bandit.cli.times import iso_time
-from stream_bandit.engine import Ad
+from stream_bandit.engine import LIMIT_FIELDS, Ad, parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
-from stream_bandit.tables import look_alikes
+from stream_bandit.tables import look_alikes, read_records
 
 app = typer.Typer(help="Change or list the catalog.\n\nExample: stream-bandit ads load ads.csv")
 AdIds = Annotated[list[str], typer.Argument(metavar="ID...", help="The ads' ids.")]
@@ -34,11 +33,11 @@ def load(settings: Settings, file: Annotated[Path, typer.Argument(help="CSV, JSO
     ads = read_ads(file)
     check_topics(settings, "catalog")
     publish_ads(settings, ads)
-    say(f"Loaded {counted(len(ads), 'ad')} into {settings.topic('catalog')}.")
+    print_line(f"Loaded {counted(len(ads), 'ad')} into {settings.topic('catalog')}.")
     twins = look_alikes((ad.ad_id for ad in ads), "ads")
     twins += look_alikes((ad.campaign_id for ad in ads if ad.campaign_id), "campaigns")
     for sentence in twins + disagreements(ads):
-        say(sentence)
+        print_line(sentence)
 
 
 @app.command("list")
@@ -55,7 +54,7 @@ def list_ads(settings: Settings, as_json: AsJson = False) -> None:
         rows = ((ad.ad_id, "active" if ad.active else "paused", _details(ad)) for ad in ads)
         print_table(("ad", "state", "details"), rows, "<<<")
     else:
-        say("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
+        print_line("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
 
 
 @app.command()
@@ -66,7 +65,7 @@ def pause(settings: Settings, ad_ids: AdIds) -> None:
     Example: stream-bandit ads pause shoes
     """
     publish_ads(settings, [ad.model_copy(update={"active": False}) for ad in _find(settings, ad_ids)])
-    say(f"Paused {', '.join(ad_ids)}.")
+    print_line(f"Paused {', '.join(ad_ids)}.")
 
 
 @app.command()
@@ -77,7 +76,7 @@ def resume(settings: Settings, ad_ids: AdIds) -> None:
     Example: stream-bandit ads resume shoes
     """
     publish_ads(settings, [ad.model_copy(update={"active": True}) for ad in _find(settings, ad_ids)])
-    say(f"Resumed {', '.join(ad_ids)}.")
+    print_line(f"Resumed {', '.join(ad_ids)}.")
 
 
 @app.command()
@@ -88,7 +87,7 @@ def remove(settings: Settings, ad_ids: AdIds) -> None:
     Example: stream-bandit ads remove shoes
     """
     publish_ads(settings, removed=[ad.ad_id for ad in _find(settings, ad_ids)])
-    say(f"Removed {', '.join(ad_ids)}.")
+    print_line(f"Removed {', '.join(ad_ids)}.")
 
 
 def _find(settings: Settings, ad_ids: list[str]) -> list[Ad]:
@@ -105,3 +104,64 @@ def _details(ad: Ad) -> str:
     fields = {name: value for name, value in ad.record().items() if name not in ("ad_id", "active")}
     fields |= {name: iso_time(fields[name]) for name in ("starts_at", "ends_at") if name in fields}
     return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
+
+
+def read_ads(path: Path) -> list[Ad]:
+    ads: dict[str, tuple[str, Ad]] = {}
+    for where, row in read_records(path):
+        if not row:
+            continue
+        try:
+            ad = parse_ad(_nested(row))
+            first, earlier = ads.setdefault(ad.ad_id, (where, ad))
+            if earlier != ad:
+                raise InvalidInput(f"the ad {ad.ad_id!r} is also in {first}, with other values")
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}: {where}: {str(error).rstrip('.')}. Nothing was loaded.") from None
+    if not ads:
+        raise InvalidInput(f"{path} holds no ads. It needs an ad_id column, and a row for each ad.")
+    return [ad for _, ad in ads.values()]
+
+
+def disagreements(ads: list[Ad]) -> list[str]:
+    """A sentence for each limit that the ads of one campaign state differently."""
+    stated: dict[tuple[str, str], set[int]] = {}
+    for ad in ads:
+        for meter in LIMIT_FIELDS:
+            if ad.campaign_id is not None and (limit := getattr(ad, meter)) is not None:
+                stated.setdefault((ad.campaign_id, meter), set()).add(limit)
+    return [
+        f"The ads of campaign {campaign!r} share one {meter} but state several. The lowest applies: {min(limits):,}."
+        for (campaign, meter), limits in stated.items()
+        if len(limits) > 1
+    ]
+
+
+def _nested(row: dict[str, Any]) -> dict[str, Any]:
+    """A flat file spells a map as columns such as features.colour, or as JSON in one cell."""
+    record = {name: _unpacked(name, value) for name, value in row.items() if "." not in name}
+    if "ad_id" not in record:
+        raise InvalidInput("ad_id is missing: the file needs a column of that name, filled in every row")
+    if unknown := sorted(record.keys() - Ad.model_fields.keys()):
+        raise InvalidInput(
+            f"{unknown[0]!r} is not a field. Name it features.{unknown[0]} to keep it as a feature, "
+            f"or use one of: {', '.join(Ad.model_fields)}"
+        )
+    for name, value in row.items():
+        field, dot, key = name.partition(".")
+        if dot:
+            if not isinstance(record.setdefault(field, {}), dict) or key in record[field]:
+                raise InvalidInput(f"{name} clashes with the value given for {field}")
+            record[field][key] = value if field == "features" else _unpacked(name, value)
+    if isinstance(features := record.get("features"), dict):
+        record["features"] = {key: value for key, value in features.items() if value not in (None, "")}
+    return record
+
+
+def _unpacked(name: str, value: Any) -> Any:
+    if name.endswith("_id") or not isinstance(value, str) or not value.startswith(("{", "[")):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{name} starts like JSON, but is not: {error}") from None

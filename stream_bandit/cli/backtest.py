@@ -5,21 +5,28 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stream_bandit.cli.log_options import (
+from stream_bandit.cli.options import (
     FORMATS,
     Columns,
-    Context,
+    ContextColumns,
     End,
-    Numbers,
+    NumberColumns,
     Start,
     Uniform,
     layout_of,
     period_of,
-    progress_bar,
 )
-from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.outputs import check_outputs, save, save_report
-from stream_bandit.cli.terminal import AsJson, print_json, print_table, say
+from stream_bandit.cli.output import (
+    AsJson,
+    check_outputs,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+    save,
+    save_report,
+)
+from stream_bandit.cli.settings import KAFKA, with_settings
 from stream_bandit.errors import InvalidInput
 from stream_bandit.policies import parse_policy
 from stream_bandit.settings import Settings
@@ -29,19 +36,19 @@ if TYPE_CHECKING:
 
 
 def _print(result: "Result") -> None:
-    say(result.summary)
+    print_line(result.summary)
     for measure in result.earned if result.log.rows else ():
         rows = [
             ("", name, *cells, "") if at else (finding.policy, name, *cells, f"{finding.ess:,.0f}")
             for finding in result.findings
             for at, (name, cells) in enumerate(finding.spelled(measure).items())
         ]
-        say()
+        print_line()
         print_table(("policy", "estimate", measure.title, "95% interval", "effective sample"), rows, "<<")
-    say()
+    print_line()
     for caution in result.cautions:
-        say(caution)
-    say(result.verdict)
+        print_line(caution)
+    print_line(result.verdict)
 
 
 @with_settings(*KAFKA, "window_s", "floor", "seed", "renders")
@@ -52,8 +59,8 @@ def backtest(
     start: Start = None,
     end: End = None,
     column: Columns = None,
-    context_columns: Context = None,
-    numbers: Numbers = None,
+    context_columns: ContextColumns = None,
+    numbers: NumberColumns = None,
     uniform: Uniform = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML report.")] = None,
     export: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the joined log as Parquet.")] = None,

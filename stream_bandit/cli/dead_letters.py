@@ -9,8 +9,8 @@ import typer
 
 from stream_bandit.admin import dead_letters
 from stream_bandit.admin.dead_letters import RESENT, DeadLetter
-from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
+from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
+from stream_bandit.cli.settings import KAFKA, with_settings
 from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
 from stream_bandit.settings import Settings
 from stream_bandit.timing import SystemClock
@@ -44,11 +44,11 @@ def list_letters(
         counts = [{"topic": topic, "reason": reason, "count": count} for (topic, reason), count in causes.most_common()]
         print_json({"causes": counts, "letters": list(map(_as_json, latest))})
     elif not causes:
-        say("There are no dead letters.")
+        print_line("There are no dead letters.")
     else:
         print_table(("count", "topic", "cause"), ((f"{n:,}", *key) for key, n in causes.most_common(limit)), "><<")
-        say()
-        say(f"The latest {len(latest)} of {causes.total():,}:")
+        print_line()
+        print_line(f"The latest {len(latest)} of {causes.total():,}:")
         names = ("topic", "partition", "offset", "reason")
         rows = ((iso_time(letter.time), *map(letter.header, names)) for letter in latest)
         print_table(("set aside", "topic", "partition", "offset", "cause"), rows, "<<>><")
@@ -66,9 +66,9 @@ def resend(settings: Settings, source: Source = None, cause: Cause = "", since: 
     """
     letters = (letter for letter in _selected(settings, source, cause, since) if source or letter.role != "catalog")
     outcomes = dead_letters.resend(settings, letters)
-    say(f"Re-sent {counted(outcomes.pop(RESENT, 0), 'message')}.")
+    print_line(f"Re-sent {counted(outcomes.pop(RESENT, 0), 'message')}.")
     for fault, count in outcomes.most_common():
-        say(f"Left {count:,}: {fault}")
+        print_line(f"Left {count:,}: {fault}")
 
 
 def _selected(settings: Settings, source: str | None, cause: str, since: str | None) -> Iterator[DeadLetter]:

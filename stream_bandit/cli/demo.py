@@ -10,11 +10,10 @@ import typer
 
 from stream_bandit import logs
 from stream_bandit.admin.ads import publish_ads
-from stream_bandit.cli.options import with_settings
-from stream_bandit.cli.outputs import check_outputs, save_report
+from stream_bandit.cli.output import check_outputs, every, print_line, print_table, save_report, stop_on_signal
+from stream_bandit.cli.settings import with_settings
 from stream_bandit.cli.simulate import progress
 from stream_bandit.cli.status import interval
-from stream_bandit.cli.terminal import every, print_table, say, stop_on_signal
 from stream_bandit.engine import Ad
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.standalone import TopicReader
@@ -52,8 +51,10 @@ def demo(
     check_outputs(None, report)
     start, stop, progress_due = time.monotonic(), stop_on_signal(), every(2)
     logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "warning", settings.log_format)
-    say(f"{len(SAMPLE_RATES)} ads, whose click rates the {settings.policy} policy does not know. Clicks arrive late.")
-    say("Starting a worker on an embedded broker and SQLite. The first run also compiles its loops.")
+    print_line(
+        f"{len(SAMPLE_RATES)} ads, whose click rates the {settings.policy} policy does not know. Clicks arrive late."
+    )
+    print_line("Starting a worker on an embedded broker and SQLite. The first run also compiles its loops.")
     options = settings.model_dump(include={"policy", "floor", "seed"})
     with embedded_services(**options, window_s=_WINDOW_S, deadline_s=0, summary_s=_PATIENCE_S) as embedded:
         publish_ads(embedded, [Ad(ad_id=ad_id) for ad_id in SAMPLE_RATES])
@@ -62,7 +63,7 @@ def demo(
 
             def stopped() -> bool:
                 if progress_due() and traffic.answered:
-                    say(f"{time.monotonic() - start:4.0f} s  {progress(traffic)}")
+                    print_line(f"{time.monotonic() - start:4.0f} s  {progress(traffic)}")
                 if traffic.abandoned:
                     raise StreamBanditError(f"The demo's worker did not answer within {_PATIENCE_S} s.")
                 return stop.is_set() or worker_died()
@@ -89,13 +90,13 @@ def _backtest(embedded: Settings, report: Path) -> None:
     all_closed = SystemClock().now_ms() + 1000 * _WINDOW_S
     with open_topics(embedded, now_ms=all_closed, partitions=dict.fromkeys(embedded.roles(), PARTITIONS)) as log:
         save_report(report, evaluate(log, _BACKTESTED, embedded))
-    say(f"A backtest of {' and '.join(_BACKTESTED)} on this traffic, with charts: {report}")
+    print_line(f"A backtest of {' and '.join(_BACKTESTED)} on this traffic, with charts: {report}")
 
 
 def _report(ads: list[dict[str, Any]]) -> None:
     impressions, clicks = (sum(ad[name] for ad in ads) for name in ("impressions", "clicks"))
     if not impressions:
-        say("No ad was shown.")
+        print_line("No ad was shown.")
         return
     rows = (
         (
@@ -108,8 +109,8 @@ def _report(ads: list[dict[str, Any]]) -> None:
         )
         for ad in sorted(ads, key=lambda ad: -ad["impressions"])
     )
-    say()
+    print_line()
     print_table(("ad", "true rate", "learned", "95% interval", "impressions", "clicks"), rows)
     even = impressions * sum(SAMPLE_RATES.values()) / len(SAMPLE_RATES)
-    say()
-    say(f"{clicks:,} clicks, where even rotation would expect {even:,.0f}: a lift of {clicks / even - 1:+.0%}.")
+    print_line()
+    print_line(f"{clicks:,} clicks, where even rotation would expect {even:,.0f}: a lift of {clicks / even - 1:+.0%}.")

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.terminal import say, warn
+from stream_bandit.cli.output import print_line, warn
+from stream_bandit.cli.settings import KAFKA, with_settings
 from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.topics import DEFAULT_PARTITIONS, create_topics, find_risks
 from stream_bandit.service.run import warm_up
@@ -39,16 +39,18 @@ def init(
     if settings.database:
         with closing(Store(settings.database, settings.prefix)) as store:
             store.migrate()
-    say("The database is up to date." if settings.database else "No --database was given, so no tables were made.")
+    print_line(
+        "The database is up to date." if settings.database else "No --database was given, so no tables were made."
+    )
     if not settings.brokers:
-        say("No --brokers were given, so no topics were made.")
+        print_line("No --brokers were given, so no topics were made.")
         return
     created = create_topics(settings, partitions, replication_factor)
     for topic in map(settings.topic, settings.roles()):
-        say(f"{'Created' if topic in created else 'Found'} the topic {topic}.")
+        print_line(f"{'Created' if topic in created else 'Found'} the topic {topic}.")
     for topic, problem, fix in find_risks(settings):
         warn(f"{topic} {problem}. {fix}.")
     if settings.database and compile_loops:
         # Otherwise the first worker would spend longer compiling than the first requests can wait.
-        say("Compiling the worker's loops. Only the first time on a machine is slow.")
+        print_line("Compiling the worker's loops. Only the first time on a machine is slow.")
         warm_up(settings)

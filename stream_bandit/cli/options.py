@@ -1,93 +1,84 @@
-"""Gives a command one flag for each field of `Settings`."""
+"""The options that several commands share: those that describe a log, and those that describe a request."""
 
-import functools
-import inspect
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
-from stream_bandit import logs
-from stream_bandit.cli.sources import LISTS, TABLES, VARIABLE_PREFIX, load_settings
-from stream_bandit.settings import Settings
+from stream_bandit.cli.times import time_ago
+from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.timing import SystemClock
 
-Command = Callable[..., None]
-KAFKA = ("brokers", "kafka", "topics", "registry", "registry_config", "writer_schemas", "bare_schemas")
-EVERYTHING = tuple(Settings.model_fields)
+if TYPE_CHECKING:
+    from stream_bandit.backtest import Layout, Period
+    from stream_bandit.backtest.sources.file import Propensities
 
-_ENGINE_HELP = {
-    "policy": "How ads are chosen: NAME or NAME:key=value,...",
-    "window_s": "A click counts for this many seconds after its request.",
-    "floor": "The share of traffic spread evenly over the eligible ads.",
-    "seed": "Makes the random draws repeatable.",
-}
-_SHORT_FLAGS = {"kafka": ["-X"], "topics": ["--topic"], "writer_schemas": ["--writer-schema"]}
-_SHORT_FLAGS |= {"bare_schemas": ["--bare-schema"]}
+FORMATS = "CSV, Parquet, JSON Lines, Avro or DSJSON"
+Columns = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=YOURS", help="Say which column is which: ad_id=item_id. Repeatable.")
+]
+ContextColumns = Annotated[
+    list[str] | None, typer.Option("--context", metavar="NAME,...", help="Columns to use as text features.")
+]
+NumberColumns = Annotated[
+    list[str] | None, typer.Option(metavar="NAME,...", help="Columns to use as numeric features.")
+]
+Uniform = Annotated[bool, typer.Option("--uniform", help="The file has no propensities: all ads had the same chance.")]
+Start = Annotated[str | None, typer.Option("--from", metavar="TIME", help="ISO 8601, epoch, or how long ago: 2h.")]
+End = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Use only impressions before this time.")]
 
-
-def with_settings(*shown: str) -> Callable[[Command], Command]:
-    """The command gets `settings`. It takes every flag, so that one set serves all commands; help lists `shown`.
-
-    Where the command has a parameter of a setting's name, that flag is the command's own.
-    """
-
-    def decorate(command: Command) -> Command:
-        def call(context: typer.Context, flags: dict[str, Any], own: dict[str, Any]) -> None:
-            flags = {**(context.obj or {}), **flags}
-            config = flags.pop("config", None)
-            settings = load_settings(flags, config)
-            logs.configure(settings.log_level, settings.log_format)
-            command(settings=settings, **own)
-
-        return _add_flags(command, {"config", "prefix", *shown}, call)
-
-    return decorate
+Placement = Annotated[str, typer.Option(help="Where the ad would be shown.")]
+UserId = Annotated[str | None, typer.Option(help="Who would see it.")]
+Context = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeatable.")]
+Numbers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A quantity. Repeatable.")]
+Candidates = Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose among these. Repeatable.")]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")]
 
 
-def remember_settings(root: Command) -> Command:
-    """Lets the flags stand before the command's name too."""
+def layout_of(
+    columns: list[str] | None, context: list[str] | None, numbers: list[str] | None, propensities: "Propensities"
+) -> "Layout":
+    from stream_bandit.backtest import Layout
 
-    def call(context: typer.Context, flags: dict[str, Any], _own: dict[str, Any]) -> None:
-        context.obj = flags
-
-    return _add_flags(root, (), call, config_variable=f"{VARIABLE_PREFIX}CONFIG")
-
-
-def _add_flags(command: Command, shown: Collection[str], call: Command, config_variable: str | None = None) -> Command:
-    own = {name: p for name, p in inspect.signature(command).parameters.items() if name != "settings"}
-    config = typer.Option(help="A TOML file of settings.", envvar=config_variable, hidden="config" not in shown)
-    added = {name: _flag(name, name in shown) for name in Settings.model_fields if name not in own}
-    added["config"] = Annotated[Path | None, config]
-
-    @functools.wraps(command)
-    def wrapper(invocation: typer.Context, **given: Any) -> None:
-        flags = {name: given[name] for name in added if given[name] is not None}
-        call(invocation, flags, {name: given[name] for name in own})
-
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters = [
-        inspect.Parameter("invocation", keyword, annotation=typer.Context),
-        *(parameter.replace(kind=keyword) for parameter in own.values()),
-        *(inspect.Parameter(name, keyword, default=None, annotation=flag) for name, flag in added.items()),
-    ]
-    # Typer finds a command's options in its signature.
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+    pairs = [column.partition("=") for column in columns or ()]
+    if not all(theirs.strip() for _, _, theirs in pairs):
+        raise InvalidInput("Write --column as NAME=YOUR_COLUMN, such as ad_id=item_id.")
+    context, numbers = ([n.strip() for item in given or () for n in item.split(",")] for given in (context, numbers))
+    return Layout({ours.strip(): theirs for ours, _, theirs in pairs}, context, numbers, propensities)
 
 
-def _flag(name: str, shown: bool) -> Any:
-    """Values stay text here: `Settings` converts and checks them, whichever source they came from."""
-    field = Settings.model_fields[name]
-    flag, text = name.replace("_", "-"), field.description or _ENGINE_HELP.get(name, "")
-    if field.annotation is bool:
-        return Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", help=text, hidden=not shown)]
-    names = [*_SHORT_FLAGS.get(name, []), f"--{flag}"]
-    if name in TABLES or name in LISTS:
-        metavar = "NAME=VALUE" if name in TABLES else "FILE"
-        return Annotated[
-            list[str] | None, typer.Option(*names, help=f"{text} Repeatable.", metavar=metavar, hidden=not shown)
-        ]
-    text += f"  [default: {field.default}]" if field.default not in (None, "") else ""
-    return Annotated[str | None, typer.Option(*names, help=text, metavar="VALUE", hidden=not shown)]
+def period_of(start: str | None, end: str | None) -> "Period":
+    from stream_bandit.backtest import Period
+    from stream_bandit.backtest.sources.cells import parse_moment
+
+    def moment(flag: str, text: str) -> int:
+        return time_ago(text, SystemClock().now_ms()) or parse_moment(flag, text)
+
+    given = {"start": ("--from", start), "end": ("--to", end)}
+    period = Period(**{name: moment(flag, text) for name, (flag, text) in given.items() if text is not None})
+    if period.start >= period.end:
+        raise InvalidInput("--from must be before --to.")
+    return period
+
+
+def parse_pairs(name: str, items: Iterable[str]) -> dict[str, str]:
+    pairs = [item.partition("=") for item in items]
+    if not all(key.strip() and equals for key, equals, _ in pairs):
+        raise InvalidInput(f"Write each entry of {name} as NAME=VALUE.")
+    return {key.strip(): value for key, _, value in pairs}
+
+
+def parsed(flag: str, kind: Any, value: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise InvalidInput(f"{flag}: {explain(error)}") from None
+
+
+def features_of(context: Context, numbers: Numbers) -> dict[str, Any]:
+    """A request's `context` and `numbers`."""
+    return {
+        "context": parse_pairs("--context", context or ()),
+        "numbers": parsed("--number", dict[str, float], parse_pairs("--number", numbers or ())),
+    }

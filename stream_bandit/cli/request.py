@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.request_options import Candidates, Context, Exclude, Numbers, Placement, UserId, features_of
-from stream_bandit.cli.terminal import print_json
+from stream_bandit.cli.options import Candidates, Context, Exclude, Numbers, Placement, UserId, features_of
+from stream_bandit.cli.output import print_json
+from stream_bandit.cli.settings import KAFKA, with_settings
 from stream_bandit.engine import refuse_faults, requests_from
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.standalone import Publisher, TopicReader

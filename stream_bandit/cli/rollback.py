@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from stream_bandit.cli.options import with_settings
-from stream_bandit.cli.terminal import print_table, say
+from stream_bandit.cli.output import print_line, print_table
+from stream_bandit.cli.settings import with_settings
 from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
 from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
@@ -40,8 +40,8 @@ def rollback(
             if states:
                 print_table(("retained state", ""), rows, "<<")
             else:
-                say("No state is retained yet. Each checkpoint of a worker that has learned something adds one.")
+                print_line("No state is retained yet. Each checkpoint of a worker that has learned something adds one.")
             return
         target = store.roll_back(to_ms, now_ms)
-    say(f"The model is back to what it knew at {iso_time(target.time)}.")
-    say(f"To undo this: stream-bandit rollback --to {iso_time(now_ms)}")
+    print_line(f"The model is back to what it knew at {iso_time(target.time)}.")
+    print_line(f"To undo this: stream-bandit rollback --to {iso_time(now_ms)}")

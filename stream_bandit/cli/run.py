@@ -1,7 +1,7 @@
 """`stream-bandit run`."""
 
-from stream_bandit.cli.options import EVERYTHING, with_settings
-from stream_bandit.cli.terminal import stop_on_signal
+from stream_bandit.cli.output import stop_on_signal
+from stream_bandit.cli.settings import EVERYTHING, with_settings
 from stream_bandit.service.run import serve
 from stream_bandit.settings import Settings
 

@@ -7,16 +7,15 @@ from typing import Annotated
 import typer
 
 from stream_bandit.admin.ads import current_ads, publish_ads
-from stream_bandit.cli.options import KAFKA, with_settings
-from stream_bandit.cli.terminal import counted, every, print_table, say, stop_on_signal
+from stream_bandit.cli.output import counted, every, print_line, print_table, stop_on_signal
+from stream_bandit.cli.settings import KAFKA, with_settings
 from stream_bandit.engine import Ad
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.kafka.standalone import TopicReader
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience, sample_ad_ids, true_rates
-from stream_bandit.simulation.real_traffic import RealTraffic, count_made_up_requests
-from stream_bandit.simulation.traffic import Traffic
+from stream_bandit.simulation.traffic import RealTraffic, Traffic, count_made_up_requests
 
 _PATIENCE_S = 15
 _PROGRESS_S = 5
@@ -52,7 +51,7 @@ def simulate(
     earlier = 0 if allow_real_traffic else count_made_up_requests(settings, partitions["requests"])
     if not current_ads(settings):
         publish_ads(settings, [Ad(ad_id=ad_id) for ad_id in sample_ad_ids(ads)])
-        say(f"The catalog was empty, so it now has {counted(ads, 'sample ad')}.")
+        print_line(f"The catalog was empty, so it now has {counted(ads, 'sample ad')}.")
 
     total = math.ceil(rate * duration_s) if duration_s else math.inf
     with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
@@ -63,13 +62,13 @@ def simulate(
             if traffic.has_seen_real_traffic and not allow_real_traffic:
                 raise RealTraffic("Stopped, because the deployment has begun to answer real requests.")
             if progress_due():
-                say(progress(traffic))
+                print_line(progress(traffic))
             return stop.is_set()
 
         traffic.play(lambda: stopped() or time.monotonic() > end, total)
         traffic.play(lambda: stopped() or traffic.is_settled, total=0)
 
-    say(progress(traffic))
+    print_line(progress(traffic))
     if traffic.abandoned and not traffic.answered:
         raise StreamBanditError("No request was answered. Start `stream-bandit run` with the same settings.")
     if ad_ids := [ad_id for ad_id, _ in traffic.shown.most_common(_LEADING_ADS)]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stream_bandit.cli.options import with_settings
-from stream_bandit.cli.terminal import AsJson, counted, print_json, print_table, say
+from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
+from stream_bandit.cli.settings import with_settings
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.store.workers import RUNNING_MS, RunningWorker, disagreements, values_by_setting
@@ -44,20 +44,20 @@ def status(
             {**report, "workers": [worker._asdict() for worker in workers], "settings_differ": disagreements(workers)}
         )
     elif not report["shards"] and not report["ads"] and not workers:
-        say(f"No worker has run with the prefix {settings.prefix!r} yet. Start one with `stream-bandit run`.")
+        print_line(f"No worker has run with the prefix {settings.prefix!r} yet. Start one with `stream-bandit run`.")
     else:
         totals = {name: count for name, count in report["totals"].items() if count or name in _ALWAYS_SHOWN}
-        say(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in totals.items()))
+        print_line(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in totals.items()))
         for name, warning in _WARNINGS.items():
             if name in totals:
-                say(warning)
-        say()
+                print_line(warning)
+        print_line()
         _print_ads(report["ads"], top)
-        say()
-        say(_describe_lift(report["lift"]))
-        say()
+        print_line()
+        print_line(_describe_lift(report["lift"]))
+        print_line()
         _print_shards(report["shards"])
-        say()
+        print_line()
         _print_workers(workers, report["shards"])
 
 
@@ -82,7 +82,7 @@ def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
     )
     print_table(("ad", "impressions", "share", "clicks", "rate", "95% interval", *["spend"] * priced), rows)
     if len(ads) > top:
-        say(f"and {counted(len(ads) - top, 'more ad')}")
+        print_line(f"and {counted(len(ads) - top, 'more ad')}")
 
 
 def _describe_lift(lift: dict[str, Any] | None) -> str:
@@ -101,14 +101,14 @@ def _print_shards(shards: list[dict[str, Any]]) -> None:
 
 def _print_workers(workers: list[RunningWorker], shards: list[dict[str, Any]]) -> None:
     if not workers:
-        say(f"No worker has been seen in the last {RUNNING_MS // 1000} s.")
+        print_line(f"No worker has been seen in the last {RUNNING_MS // 1000} s.")
         return
 
     def owned(name: str) -> str:
         return ", ".join(str(shard["shard"]) for shard in shards if shard["owner"] == name) or "none"
 
     print_table(("worker", "shards", "seen"), ((w.name, owned(w.name), _age(w.seen_at)) for w in workers), "<<")
-    say()
+    print_line()
     rows = (
         (setting, value, "all" if len(names) == len(workers) else ", ".join(names))
         for setting, values in values_by_setting(workers).items()
@@ -116,7 +116,9 @@ def _print_workers(workers: list[RunningWorker], shards: list[dict[str, Any]]) -
     )
     print_table(("setting", "value", "workers"), rows, "<<<")
     if differing := disagreements(workers):
-        say(f"The workers differ in {', '.join(differing)}. Unless a rollout is under way, give all the same settings.")
+        print_line(
+            f"The workers differ in {', '.join(differing)}. Unless a rollout is under way, give all the same settings."
+        )
 
 
 def _age(at_ms: int | None) -> str:

@@ -6,19 +6,18 @@ from typing import Annotated
 
 import typer
 
-from stream_bandit.cli.log_options import (
+from stream_bandit.cli.options import (
     FORMATS,
     Columns,
-    Context,
+    ContextColumns,
     End,
-    Numbers,
+    NumberColumns,
     Start,
     layout_of,
     period_of,
-    progress_bar,
 )
-from stream_bandit.cli.options import with_settings
-from stream_bandit.cli.terminal import say
+from stream_bandit.cli.output import print_line, progress_bar
+from stream_bandit.cli.settings import with_settings
 from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
 
@@ -30,8 +29,8 @@ def warm_start(
     start: Start = None,
     end: End = None,
     column: Columns = None,
-    context_columns: Context = None,
-    numbers: Numbers = None,
+    context_columns: ContextColumns = None,
+    numbers: NumberColumns = None,
     add: Annotated[bool, typer.Option("--add", help="Add to a model that has learned something already.")] = False,
 ) -> None:
     """Learn a first model from another system's log. The log needs no propensities.
@@ -53,5 +52,5 @@ def warm_start(
         with progress_bar() as progress, open_file(file, settings.window_s, layout, period, progress) as log:
             store.add_evidence(evidence_from(log, settings, progress))
     for note in log.notes:
-        say(note)
-    say(f"Learned from {log.rows:,} impressions of {len(log.shown):,} ads.")
+        print_line(note)
+    print_line(f"Learned from {log.rows:,} impressions of {len(log.shown):,} ads.")

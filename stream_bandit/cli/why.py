@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from stream_bandit.admin.why import explain_sample
-from stream_bandit.cli.options import with_settings
-from stream_bandit.cli.request_options import (
+from stream_bandit.cli.options import (
     Candidates,
     Context,
     Exclude,
@@ -17,7 +16,8 @@ from stream_bandit.cli.request_options import (
     features_of,
     parsed,
 )
-from stream_bandit.cli.terminal import AsJson, print_json, print_table, say, warn
+from stream_bandit.cli.output import AsJson, print_json, print_line, print_table, warn
+from stream_bandit.cli.settings import with_settings
 from stream_bandit.engine import Instant, refuse_faults, requests_from
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
@@ -70,7 +70,7 @@ def why(
     elif ads:
         print_table(("ad", "excluded by", "rate", "value (micros)", "probability"), map(_row, ads), "<<")
     else:
-        say("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
+        print_line("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
 
 
 def _row(ad: dict[str, Any]) -> tuple[str, ...]:

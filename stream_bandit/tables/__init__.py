@@ -1,7 +1,6 @@
 """The one reader of users' files: CSV, JSON, JSON Lines, Parquet and Avro containers."""
 
-from stream_bandit.tables.chunk import Chunk, plain_name
-from stream_bandit.tables.look_alikes import look_alikes
+from stream_bandit.tables.chunk import Chunk, look_alikes, plain_name
 from stream_bandit.tables.objects import Record
 from stream_bandit.tables.reader import naming, read_records, read_table
 

@@ -1,10 +1,11 @@
-"""Some rows of a table, which remember where in the file they came from."""
+"""Rows of a table that remember where in the file they came from, and the rules for the names in them."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -12,6 +13,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.errors import InvalidInput
 
 CHUNK_ROWS = 16_384
+_MOST_LOOK_ALIKES = 5
 
 
 @lru_cache(maxsize=4096)
@@ -53,3 +55,12 @@ class Chunk:
             value = self.columns[name][row].as_py() if name in self.columns else None
             shown = "empty" if value is None else repr(str(value)[:60])
             raise InvalidInput(f"{self.where(row)}: {name} is {shown}, {cause}")
+
+
+def look_alikes(ids: Iterable[str], plural: str) -> list[str]:
+    """A sentence for each of the first few such pairs."""
+    first: dict[str, str] = {}
+    pairs = ((first.setdefault(normalize("NFKC", own).casefold().strip(" ."), own), own) for own in dict.fromkeys(ids))
+    return [f"{twin!a} and {own!a} look alike, and count as two {plural}." for twin, own in pairs if twin != own][
+        :_MOST_LOOK_ALIKES
+    ]

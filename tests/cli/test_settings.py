@@ -6,7 +6,7 @@ import typer
 
 from stream_bandit import InvalidInput
 from stream_bandit.cli import app
-from stream_bandit.cli.sources import load_settings
+from stream_bandit.cli.settings import load_settings
 from stream_bandit.kafka.config import consumer_config, producer_config
 from stream_bandit.settings import Settings
 from tests.services.server import free_ports

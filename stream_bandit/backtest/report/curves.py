@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_bandit.backtest.candidate import Play
-from stream_bandit.backtest.log import Log
+from stream_bandit.backtest.estimators import WeightedRows
+from stream_bandit.backtest.log import NEVER, Log
 from stream_bandit.backtest.measures import Measure, Worth
-from stream_bandit.backtest.steps import NEVER, Step
+from stream_bandit.backtest.replay.steps import Step
 from stream_bandit.columns.kernel import Array
 
 _STRETCHES = 60
@@ -33,7 +33,7 @@ class Curves:
         self.start, self.ends = NEVER, np.full(stretches, -NEVER)
         self.delays = np.zeros(len(DELAY_EDGES_MS), np.int64)  # clicks, by the first edge at or after their delay
 
-    def add(self, step: Step, plays: Sequence[Play], worths: dict[Measure, Worth]) -> None:
+    def add(self, step: Step, plays: Sequence[WeightedRows], worths: dict[Measure, Worth]) -> None:
         stretches, time = len(self.ends), step.requests.time
         stretch = step.serial * stretches // self._rows
         for policy, play in enumerate(plays):

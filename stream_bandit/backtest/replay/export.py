@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from stream_bandit.backtest.learner import Learner
 from stream_bandit.backtest.log import FIELDS, Log, Progress, no_progress
-from stream_bandit.backtest.spool import BLOCK_ROWS
-from stream_bandit.backtest.steps import Step, steps_of
+from stream_bandit.backtest.replay.engine import ReplayEngine
+from stream_bandit.backtest.replay.steps import Step, steps_of
+from stream_bandit.backtest.sources.external_sort import BLOCK_ROWS
 from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
 
@@ -17,7 +17,7 @@ _MOST_CANDIDATES_AT_ONCE = 2_000_000
 _TIME = pa.timestamp("ms", "UTC")
 
 
-def _eligible(learner: Learner, step: Step, log: Log, ad_ids: pa.Array) -> pa.ListArray:
+def _eligible(learner: ReplayEngine, step: Step, log: Log, ad_ids: pa.Array) -> pa.ListArray:
     choices = learner.reach(step)
     offsets, ads = choices.eligible_ads()
     places = log.catalog.ad_index.find(choices.ads.keys)[ads]
@@ -32,7 +32,7 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
     unknown = {"time": not log.timed, "click_time": not log.delayed}
     schema = pa.schema({name: kind for name, kind in fields.items() if not unknown.get(name)})
     learner, ad_ids = (
-        Learner(log, Options(policy="random", window_s=1, floor=0)),
+        ReplayEngine(log, Options(policy="random", window_s=1, floor=0)),
         pa.array(log.catalog.ad_ids, pa.string()),
     )
     length = min(BLOCK_ROWS, max(1, _MOST_CANDIDATES_AT_ONCE // max(1, len(ad_ids))))

@@ -1,8 +1,8 @@
-"""Reads a column as flags, numbers, times or text, however the file spelled them."""
+"""Reads a file's columns as flags, numbers, times, prices or features, however the file spelled them."""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -11,12 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stream_bandit import limits
+from stream_bandit.backtest.log import REQUEST_FIELDS
 from stream_bandit.columns.kernel import Array
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables import Chunk
+from stream_bandit.tables import Chunk, plain_name
 
 FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y"], True)
 FLAGS |= dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n"], False)
+_MOST_MICROS = 9e15
 _NOTHING = {"na", "n/a", "nan", "nat", "null", "none", "\\n", "-"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TIME_HELP = "which is not a time. Write ISO 8601, such as 2025-07-01T09:30:00Z, or time since the epoch."
@@ -124,3 +127,73 @@ def id_lists(chunk: Chunk, name: str) -> pa.Array:
     if pa.types.is_list(column.type) or pa.types.is_large_list(column.type) or column.null_count == len(column):
         return column.cast(kind)
     return _parse_each(chunk, name, _ids, kind, 'which is not a list of ads such as a|b or ["a", "b"].')
+
+
+def read_prices(chunk: Chunk, pricing_name: str, bid_name: str) -> dict[str, pa.Array]:
+    """Both are null in a row with no bid."""
+    if bid_name not in chunk.columns:
+        return {"pricing": pa.nulls(len(chunk), pa.string()), "bid_micros": pa.nulls(len(chunk), pa.int64())}
+    bids = np.nan_to_num(numbers(chunk, bid_name))
+    unusable = (bids < 0) | (bids > _MOST_MICROS) | (bids != bids.round())
+    # 400.000 may be four hundred thousand.
+    unusable |= (
+        pc.match_substring_regex(text(chunk, bid_name), r"^\d{1,3}\.\d{3}$")
+        .fill_null(False)
+        .to_numpy(zero_copy_only=False)
+    )
+    chunk.refuse(bid_name, unusable, "and must be whole micros in plain digits: 400000 for a price of 0.40.")
+    pricing = pc.utf8_lower(pc.utf8_trim_whitespace(text(chunk, pricing_name)))
+    known = pc.is_in(pricing, pa.array(["cpc", "cpm"])).to_numpy(zero_copy_only=False)
+    chunk.refuse(pricing_name, (bids > 0) & ~known, "and must be cpc or cpm in a row that has a bid.")
+    return {
+        "pricing": pc.if_else(bids > 0, pricing, None),
+        "bid_micros": pa.array(bids.astype(np.int64), mask=bids == 0),
+    }
+
+
+def _nested(chunk: Chunk, field: str) -> dict[str, pa.Array]:
+    """The features in a map or a struct of that name, and in columns such as context.geo."""
+    found = {name.partition(".")[2]: column for name, column in chunk.columns.items() if name.startswith(f"{field}.")}
+    column = chunk.columns.get(field, pa.nulls(0))
+    if pa.types.is_struct(column.type):
+        return found | dict(zip(column.type.names, column.flatten(), strict=True))
+    if pa.types.is_map(column.type):
+        names = sorted(pc.unique(column.keys).to_pylist())
+        return found | {name: pc.map_lookup(column, name, "first") for name in names}
+    return found
+
+
+def _values(chunk: Chunk, name: str, column: pa.Array, numeric: bool) -> pa.Array:
+    alone = Chunk(pa.record_batch({name: column}), chunk.numbers, chunk.unit)
+    if not numeric:
+        return text(alone, plain_name(name))
+    values = numbers(alone, plain_name(name))
+    alone.refuse(plain_name(name), np.isinf(values), "and must be finite.")
+    return pa.array(values, from_pandas=True)
+
+
+def _as_map(columns: dict[str, pa.Array], kind: pa.DataType, rows: int) -> pa.Array:
+    if not columns:
+        return pa.nulls(rows, kind)
+    present = np.column_stack([~is_null(column) for column in columns.values()])
+    row, feature = np.nonzero(present)
+    offsets = np.append(0, present.sum(axis=1).cumsum()).astype(np.int32)
+    values = pa.concat_arrays(list(columns.values())).take(feature * rows + row)
+    return pa.MapArray.from_arrays(offsets, pa.array(list(columns)).take(feature), values, kind)
+
+
+def read_features(chunk: Chunk, context: Sequence[str], numbers: Sequence[str], found: set[str]) -> dict[str, pa.Array]:
+    """The picked features or, if none is picked, all nested ones. Adds the names that it met to `found`."""
+    nested = {field: _nested(chunk, field) for field in ("context", "numbers")}
+    known = {plain_name(name): column for inner in nested.values() for name, column in inner.items()} | chunk.columns
+    found.update(known)
+    maps = {}
+    for field, picked in (("context", context), ("numbers", numbers)):
+        columns = nested[field]
+        if context or numbers:
+            columns = {name: known[plain_name(name)] for name in picked if plain_name(name) in known}
+        values = {name: _values(chunk, name, column, field == "numbers") for name, column in columns.items() if name}
+        maps[field] = _as_map(values, REQUEST_FIELDS[field], len(chunk))
+        if np.diff(maps[field].offsets).max() > limits.MAX_FEATURES:
+            raise InvalidInput(f"a row has more than {limits.MAX_FEATURES} features. Pick some with --{field}.")
+    return maps

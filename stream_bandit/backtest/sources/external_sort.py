@@ -36,7 +36,7 @@ def _in_blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     yield from rest
 
 
-class Spool:
+class ExternalSort:
     """Takes batches with the int64 columns `time` and `order`, and gives them back sorted by those two."""
 
     def __init__(self, path: Path, batches: Iterable[pa.RecordBatch]) -> None:

@@ -1,24 +1,90 @@
-"""Checks a file's rows, and gives them the columns of a log."""
+"""Reads a log from a file: finds its columns, checks its rows, and sorts them by time."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from statistics import NormalDist
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit import limits
-from stream_bandit.backtest import cells, dsjson
-from stream_bandit.backtest.bids import Bids, read_prices
-from stream_bandit.backtest.features import read_features
-from stream_bandit.backtest.layout import COLUMNS, Layout
-from stream_bandit.backtest.log import ALL_TIME, FIELDS, Period, Progress, count_values
+from stream_bandit.backtest.log import (
+    ALL_TIME,
+    FIELDS,
+    CatalogHistory,
+    Log,
+    Period,
+    Progress,
+    count_values,
+    no_progress,
+    notes_of,
+)
+from stream_bandit.backtest.sources import cells, dsjson
+from stream_bandit.backtest.sources.external_sort import ExternalSort
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array
+from stream_bandit.engine import parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables import Chunk, plain_name, read_table
+from stream_bandit.tables import Chunk, look_alikes, naming, plain_name, read_table
+
+COLUMNS = (*FIELDS, "click")
+
+# "uniform" is the user's word that every eligible ad had the same chance. "optional" is for learning, not estimating.
+Propensities: TypeAlias = Literal["logged", "uniform", "optional"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: Mapping[str, str] = field(default_factory=dict)  # from our name to the file's
+    context: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    propensities: Propensities = "logged"
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self.columns if name not in COLUMNS]:
+            raise InvalidInput(
+                f"--column cannot set {unknown[0]!r}. Write NAME=YOUR_COLUMN, NAME being one of {', '.join(COLUMNS)}."
+            )
+        for name in (*self.context, *self.numbers):
+            if plain_name(name) in {plain_name(self.columns.get(own, own)) for own in ("click", "click_time")}:
+                raise InvalidInput(f"{name} cannot be a feature: it is not known when the ad is chosen.")
+
+
+AS_NAMED = Layout()
+
+
+class Bids:
+    """A file has no catalog, so an ad's bid is its mean in the rows that have the ad's commonest pricing."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, defaultdict[str, Array]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
+
+    def __len__(self) -> int:
+        return len(self._sums)
+
+    def add(self, rows: pa.RecordBatch) -> None:
+        if rows["bid_micros"].null_count == len(rows):
+            return
+        table = pa.Table.from_batches([rows.select(["ad_id", "pricing", "bid_micros"]).drop_null()])
+        groups = table.group_by(["ad_id", "pricing"], use_threads=False)
+        for group in groups.aggregate([("bid_micros", "count"), ("bid_micros", "mean")]).to_pylist():
+            count = group["bid_micros_count"]
+            self._sums[group["ad_id"]][group["pricing"]] += count, count * group["bid_micros_mean"]
+
+    def of(self, ad_id: str) -> dict[str, Any]:
+        """As fields of an ad."""
+        if ad_id not in self._sums:
+            return {}
+        pricing, (count, micros) = max(sorted(self._sums[ad_id].items()), key=lambda item: item[1][0])
+        return {"pricing": pricing, "bid_micros": round(micros / count)}
+
 
 _UNTIMED_STEP_MS = 1000
 
@@ -81,7 +147,7 @@ class RowReader:
         name, layout = self._name, self._layout
         columns = {own: cells.text(chunk, name[own]) for own in ("request_id", "placement", "user_id", "ad_id")}
         columns |= {own: cells.id_lists(chunk, name[own]) for own in ("candidates", "exclude")}
-        columns |= read_features(chunk, layout.context, layout.numbers, self._found)
+        columns |= cells.read_features(chunk, layout.context, layout.numbers, self._found)
         time, order = self._times(chunk, columns["request_id"])
         columns |= {"time": pa.array(time), "order": pa.array(order)}
         if self.outcome_titles:
@@ -97,7 +163,7 @@ class RowReader:
             has_nul = pc.match_substring(columns["ad_id"], "\0").to_numpy(zero_copy_only=False)
             chunk.refuse(name["ad_id"], has_nul, "and must not hold a NUL character.")
             columns |= {"propensity": self._propensities(chunk), "click_time": self._click_times(chunk, time)}
-            columns |= read_prices(chunk, name["pricing"], name["bid_micros"])
+            columns |= cells.read_prices(chunk, name["pricing"], name["bid_micros"])
         batch = pa.record_batch(columns)
         if not (within := self._period.holds(time)).all():
             self.notes["Rows left out, as they are outside --from and --to: {}."] += int((~within).sum())
@@ -149,3 +215,39 @@ class RowReader:
 
 def _listed(names: set[str]) -> str:
     return ", ".join(name[:40] for name in sorted(names)[:30]) + (" and more" if len(names) > 30 else "")
+
+
+def _looks_uneven(shown: Counter[str]) -> bool:
+    """A chi-squared test at 1 in 10,000, by the cube-root approximation."""
+    counts, freedom = np.array(list(shown.values())), max(1, len(shown) - 1)
+    root = (((counts - counts.mean()) ** 2).sum() / counts.mean() / freedom) ** (1 / 3)
+    return bool(root > NormalDist(1 - 2 / (9 * freedom), (2 / (9 * freedom)) ** 0.5).inv_cdf(1 - 1e-4))
+
+
+@contextmanager
+def open_file(
+    path: Path, window_s: float, layout: Layout = AS_NAMED, period: Period = ALL_TIME, progress: Progress = no_progress
+) -> Iterator[Log]:
+    """Reads and checks the whole file first, so that a bad last row does not waste a long replay."""
+    reader = RowReader(layout, round(window_s * 1000), period)
+    with TemporaryDirectory(prefix="stream-bandit-") as folder:
+        with naming(path):
+            spool = ExternalSort(Path(folder, "log"), reader.batches(path, progress))
+            if not spool.rows:
+                raise InvalidInput("it has no rows between --from and --to.")
+            titles = [title.strip() for title in reader.outcome_titles]
+            ad_ids = titles or sorted(reader.ads.union(reader.shown))
+            if layout.propensities == "uniform" and 0 < len(reader.bids) < len(ad_ids):
+                raise InvalidInput(
+                    "only some of its ads have a bid. Policies show the others only when no paid ad is eligible, "
+                    "so --uniform cannot be true of them. Add a propensity column, or remove the bids."
+                )
+            ads = (parse_ad({"ad_id": ad_id, **reader.bids.of(ad_id)}) for ad_id in ad_ids)
+            catalog = CatalogHistory((-1, ad.ad_id, ad) for ad in ads)
+        shown = Counter(dict.fromkeys(titles, spool.rows)) or reader.shown
+        notes = [*notes_of(reader.notes), *look_alikes(ad_ids, "ads")]
+        log = Log(path.name, spool.__iter__, spool.rows, catalog, shown, notes, priced=bool(reader.bids))
+        log.timed, log.delayed, log.all_outcomes = reader.timed, reader.delayed, bool(titles)
+        if layout.propensities == "uniform" and not reader.restricted and _looks_uneven(shown):
+            log.doubt = "The log shows its ads too unevenly for --uniform to be true."
+        yield log

@@ -1,14 +1,13 @@
 """A policy under test: what it would have done with each row, and which rows it may learn from."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from stream_bandit.backtest.learner import Learner
-from stream_bandit.backtest.log import Log
+from stream_bandit.backtest.estimators import WeightedRows
+from stream_bandit.backtest.log import NEVER, Log
 from stream_bandit.backtest.measures import CLICK_RATE, Measure, Worth
-from stream_bandit.backtest.shortfall import Shortfall
-from stream_bandit.backtest.steps import NEVER, Step
+from stream_bandit.backtest.replay.engine import ReplayEngine
+from stream_bandit.backtest.replay.imputation import ImputedFeedback
+from stream_bandit.backtest.replay.steps import Step
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.engine import Options, Probabilities
 from stream_bandit.policies import parse_policy
@@ -17,15 +16,6 @@ from stream_bandit.policies.random import Random
 
 # Keeps our draws apart from those of a logging run that had the same seed.
 _STREAM = 0xBAC
-
-
-class Play(NamedTuple):
-    """A policy's part in one step, with a value for each row."""
-
-    weight: Array  # its chance of the logged ad, over the logged propensity
-    clicks: Array
-    robust: dict[Measure, Array]  # the doubly robust term
-    ad: Array  # the slot of an ad drawn from its block, or -1
 
 
 @kernel
@@ -54,12 +44,12 @@ class Candidate:
         self._floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
         engine_seed, own_seed = np.random.SeedSequence([options.seed or 0, _STREAM]).generate_state(2).tolist()
         changes = {"policy": name, "floor": self._floor, "seed": engine_seed}
-        self._learner, self.rng = Learner(log, options.model_copy(update=changes)), np.random.default_rng(own_seed)
+        self._learner, self.rng = ReplayEngine(log, options.model_copy(update=changes)), np.random.default_rng(own_seed)
         self._ads = log.catalog.ad_index
-        self._shortfall = Shortfall(self._learner.core, self._ads.keys, self.rng)
+        self._shortfall = ImputedFeedback(self._learner.core, self._ads.keys, self.rng)
         self.ineligible = 0  # rows whose logged ad the rebuilt rules do not allow
 
-    def play(self, step: Step, worths: dict[Measure, Worth], overall: float, rates: Array) -> Play:
+    def play(self, step: Step, worths: dict[Measure, Worth], overall: float, rates: Array) -> WeightedRows:
         """`overall` and `rates`, by slot, are a model of the click rate that has not seen this step."""
         learner, rows = self._learner, len(step)
         choices = learner.reach(step)
@@ -84,7 +74,7 @@ class Candidate:
             clicked = step.outcomes[np.arange(rows), own] & (own >= 0)
             click_time = np.where(clicked, step.requests.time, NEVER)
             learner.show(step, choices, np.flatnonzero(own >= 0), own, own_chance, click_time)
-            return Play(np.ones(rows), clicked * 1.0, {CLICK_RATE: clicked * 1.0}, own)
+            return WeightedRows(np.ones(rows), clicked * 1.0, {CLICK_RATE: clicked * 1.0}, own)
 
         self.ineligible += rows - int(np.count_nonzero(choices.are_eligible(np.arange(rows), logged)))
         propensity = np.where(np.isnan(step.propensity), 1 / np.maximum(eligible, 1), step.propensity)
@@ -99,4 +89,4 @@ class Candidate:
             measure: usual[at] * (eligible > 0) + expected[at] + weight * (worth.at(clicks) - usual[at] - predicted[at])
             for at, (measure, worth) in enumerate(worths.items())
         }
-        return Play(weight, clicks, robust, own)
+        return WeightedRows(weight, clicks, robust, own)

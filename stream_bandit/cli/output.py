@@ -1,15 +1,23 @@
-"""Printing for people, and the signals they send."""
+"""What commands print and the files that they write, and the signals that stop them."""
 
 import json
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from rich.cells import cell_len
+
+from stream_bandit.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from stream_bandit.backtest import Result
+    from stream_bandit.backtest.log import Progress
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -23,7 +31,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def say(text: str = "") -> None:
+def print_line(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
@@ -49,6 +57,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: 
         sides = align.ljust(len(line), ">")
         cells = (cell + gap if side == "<" else gap + cell for cell, gap, side in zip(line, gaps, sides, strict=True))
         print("  ".join(cells).rstrip())
+
+
+@contextmanager
+def progress_bar() -> Iterator["Progress"]:
+    from rich import console, progress
+
+    errors = console.Console(stderr=True)
+    columns = ("{task.description}", progress.BarColumn(), "{task.completed:,} rows", progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Reading", total=None)
+        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)
 
 
 def every(seconds: float) -> Callable[[], bool]:
@@ -79,3 +98,31 @@ def stop_on_signal() -> threading.Event:
     for number in signals:
         signal.signal(number, on_signal)
     return stop
+
+
+def check_outputs(file: Path | None, *outputs: Path | None) -> None:
+    taken = {file.resolve()} if file else set()
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InvalidInput(f"Cannot write {path}: it must name a file in a folder that exists.")
+        if path.resolve() in taken:
+            raise InvalidInput(f"Cannot write {path}: this command uses that file already.")
+        taken.add(path.resolve())
+
+
+def save(path: Path, write: Callable[[Path], object]) -> None:
+    """A file of that name is replaced only by a whole new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        write(partial)
+        partial.replace(path)
+    except OSError as error:
+        raise InvalidInput(f"Cannot write {path}: {error.strerror or error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_report(path: Path, result: "Result") -> None:
+    from stream_bandit.backtest import html_report
+
+    save(path, lambda partial: partial.write_text(html_report(result), "utf-8", "backslashreplace"))

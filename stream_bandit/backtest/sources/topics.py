@@ -11,10 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit import limits
-from stream_bandit.backtest.history import CatalogHistory
-from stream_bandit.backtest.joining import impressions_in, joined, rendered, rewards_of
-from stream_bandit.backtest.log import ALL_TIME, Log, Period, Progress, count_values, no_progress, notes_of
-from stream_bandit.backtest.spool import Spool
+from stream_bandit.backtest.log import (
+    ALL_TIME,
+    CatalogHistory,
+    Log,
+    Period,
+    Progress,
+    count_values,
+    no_progress,
+    notes_of,
+)
+from stream_bandit.backtest.sources.external_sort import ExternalSort
+from stream_bandit.backtest.sources.join import impressions_in, joined, rendered, rewards_of
 from stream_bandit.engine import BEFORE_TIME, Reason
 from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.broker import places_of, receipts_of
@@ -113,14 +121,15 @@ def open_topics(
     now_ms = SystemClock().now_ms() if now_ms is None else now_ms
     with TemporaryDirectory(prefix="stream-bandit-") as folder:
         # In this order, so that whatever a decision refers to is read after it.
-        decisions = Spool(Path(folder, "decisions"), topics.decisions())
-        clicks = Spool(Path(folder, "clicks"), topics.clicks(now_ms))
+        decisions = ExternalSort(Path(folder, "decisions"), topics.decisions())
+        clicks = ExternalSort(Path(folder, "clicks"), topics.clicks(now_ms))
         catalog = CatalogHistory(topics.catalog())
         impressions = partial(impressions_in, decisions)
         if settings.renders:
-            events = {"rendered": Spool(Path(folder, "renders"), topics.renders(now_ms)), "clicked": clicks}
+            events = {"rendered": ExternalSort(Path(folder, "renders"), topics.renders(now_ms)), "clicked": clicks}
             proofs = [
-                Spool(Path(folder, n), rewards_of(impressions(), e, settings.window_s)) for n, e in events.items()
+                ExternalSort(Path(folder, n), rewards_of(impressions(), e, settings.window_s))
+                for n, e in events.items()
             ]
             impressions = partial(rendered, decisions, *proofs)
         complete_since = max(topics.complete_since.get(role, BEFORE_TIME) for role in ("clicks", "renders"))
@@ -138,7 +147,7 @@ def open_topics(
                 progress("Joining", counts["all"], decisions.rows)
                 yield block
 
-        rewards = Spool(Path(folder, "rewards"), rewards_of(counted(), clicks, settings.window_s))
+        rewards = ExternalSort(Path(folder, "rewards"), rewards_of(counted(), clicks, settings.window_s))
 
         def blocks() -> Iterator[pa.RecordBatch]:
             for block in joined(impressions(), rewards):

@@ -1,8 +1,8 @@
-"""Makes up the tries that a candidate wanted and the log does not hold.
+"""Imputes the feedback for impressions that a candidate chose and the log does not hold.
 
-Without them it would never get to know an ad that the log rarely shows. A policy that favours what it has tried
-least would then choose that ad for ever, which it would not do live. Made-up outcomes only teach the candidate:
-no estimate counts them.
+Without it, a candidate would never learn about an ad that the log rarely shows. A policy that favours its least
+tried ad would then choose that ad for ever, which it would not do live. Imputed feedback only teaches the
+candidate: no estimate counts it.
 """
 
 from collections import deque
@@ -11,12 +11,29 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from stream_bandit.backtest.reward_model import RewardModel
-from stream_bandit.backtest.steps import Step
+from stream_bandit.backtest.replay.steps import Step
 from stream_bandit.columns.bundle import nest
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import Core
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
+
+
+class RewardModel:
+    """Each ad's click rate in the rows so far, shrunk toward the overall one."""
+
+    _PRIOR_CLICKS = 5
+
+    def __init__(self, ads: int) -> None:
+        self._shown, self._clicks = np.zeros((2, ads + 1))
+
+    def predict(self) -> tuple[float, Array]:
+        overall = float(self._clicks.sum() / (self._shown.sum() + 1))
+        prior_rows = self._PRIOR_CLICKS / max(overall, 1e-9)
+        return overall, (self._clicks + overall * prior_rows) / (self._shown + prior_rows)
+
+    def add(self, ad: Array, clicked: Array) -> None:
+        np.add.at(self._shown, ad, 1.0)
+        np.add.at(self._clicks, ad[clicked], 1.0)
 
 
 class _Waiting(NamedTuple):
@@ -29,7 +46,7 @@ class _Waiting(NamedTuple):
     tries: Array
 
 
-class Shortfall:
+class ImputedFeedback:
     def __init__(self, core: Core, ad_keys: Array, rng: Generator) -> None:
         self._core, self._ad_keys, self._rng = core, ad_keys, rng
         self._model = RewardModel(len(ad_keys))

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_bandit.backtest.spool import Spool
-from stream_bandit.backtest.steps import NEVER
+from stream_bandit.backtest.log import NEVER
+from stream_bandit.backtest.sources.external_sort import ExternalSort
 from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex, group_equal
@@ -37,7 +37,7 @@ def _shards(records: pa.RecordBatch) -> Array:
     return places_of(records["order"].to_numpy())[0].astype(np.int16)
 
 
-def impressions_in(decisions: Spool) -> Iterator[pa.RecordBatch]:
+def impressions_in(decisions: ExternalSort) -> Iterator[pa.RecordBatch]:
     """The decisions that showed an ad. Of two for one request, which have the same time, the first counts."""
     seen, seen_at = KeyIndex(), None
     for block in decisions:
@@ -53,7 +53,7 @@ def impressions_in(decisions: Spool) -> Iterator[pa.RecordBatch]:
 
 
 class _Cursor:
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: ExternalSort) -> None:
         self._blocks = iter(spool)
         self._block = next(self._blocks, None)
 
@@ -83,7 +83,9 @@ class _Rewards:
         return batches
 
 
-def rewards_of(impressions: Iterable[pa.RecordBatch], clicks: Spool, window_s: float) -> Iterator[pa.RecordBatch]:
+def rewards_of(
+    impressions: Iterable[pa.RecordBatch], clicks: ExternalSort, window_s: float
+) -> Iterator[pa.RecordBatch]:
     """For each impression that earned a click: its time, its identity as `order`, and the click's time."""
     cursor, rewards = _Cursor(clicks), _Rewards()
     core = Core(Options(policy="random", window_s=window_s, floor=0), sinks=[rewards], watches_tracker=False)
@@ -108,7 +110,7 @@ def rewards_of(impressions: Iterable[pa.RecordBatch], clicks: Spool, window_s: f
     yield from observe(NEVER)
 
 
-def joined(impressions: Iterable[pa.RecordBatch], rewards: Spool) -> Iterator[pa.RecordBatch]:
+def joined(impressions: Iterable[pa.RecordBatch], rewards: ExternalSort) -> Iterator[pa.RecordBatch]:
     """The impressions with a `click_time` column."""
     cursor = _Cursor(rewards)
     near = pa.record_batch({name: np.empty(0, np.int64) for name in ("time", "order", "click_time")})
@@ -122,7 +124,7 @@ def joined(impressions: Iterable[pa.RecordBatch], rewards: Spool) -> Iterator[pa
         yield block.append_column("click_time", near["click_time"].take(pa.array(row_of[found], mask=found < 0)))
 
 
-def rendered(decisions: Spool, renders: Spool, clicks: Spool) -> Iterator[pa.RecordBatch]:
+def rendered(decisions: ExternalSort, renders: ExternalSort, clicks: ExternalSort) -> Iterator[pa.RecordBatch]:
     """The impressions that were displayed. Both spools come from `rewards_of`: a render is matched like a click."""
     for block, clicked in zip(*(joined(impressions_in(decisions), spool) for spool in (renders, clicks)), strict=True):
         seen = pc.or_(block["click_time"].is_valid(), clicked["click_time"].is_valid())

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.backtest.log import REQUEST_FIELDS, Log
+from stream_bandit.backtest.log import NEVER, REQUEST_FIELDS, Log
 from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Requests, requests_from
 
-NEVER = np.iinfo(np.int64).max
 _SHORTEST, _LONGEST_FIRST = 4, 1024
 _MOST_CELLS = 32_000_000  # rows times ads, where rules may give each row its own set of ads
 

@@ -1,15 +1,17 @@
-"""An engine that lives through a log: it sees the catalog as it was, and each click when it arrived."""
+"""Takes an engine through a log, so that it sees the catalog as it was, and each click when it arrived."""
 
 import numpy as np
 
-from stream_bandit.backtest.log import Log
-from stream_bandit.backtest.steps import NEVER, Step
+from stream_bandit.backtest.log import NEVER, Log, Progress, no_progress
+from stream_bandit.backtest.replay.steps import Step, steps_of
+from stream_bandit.backtest.sources.external_sort import BLOCK_ROWS
 from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import CLICK, ChoiceSet, Core, DecisionRows, Events, Options, Reason, Watermarks
+from stream_bandit.evidence.ledger import is_record
 
 
-class Learner:
+class ReplayEngine:
     def __init__(self, log: Log, options: Options) -> None:
         # With no click times every outcome is known at once, and a long window would only delay learning.
         window_s = options.window_s if log.delayed else 0.001
@@ -49,3 +51,25 @@ class Learner:
         self.core.replay(requests, decisions, choices.features.take(rows))
         clicks = {"key": requests.key, "time": click_time[rows]}
         self._due = concatenate([self._due, take(clicks, clicks["time"] != NEVER)])
+
+
+def evidence_from(log: Log, options: Options, progress: Progress = no_progress) -> Arrays:
+    """What an engine would know had it served the log. Another system's traffic stays out of counts and budgets."""
+    learner, done = ReplayEngine(log, options), 0
+    even = 1 / len(log.catalog.ad_ids)
+    for step in steps_of(log, BLOCK_ROWS):
+        choices, rows = learner.reach(step), np.arange(len(step))
+        propensity = np.nan_to_num(step.propensity, nan=even)
+        if step.outcomes is None:
+            learner.show(step, choices, rows, step.ad, propensity, step.click_time)
+        else:
+            keys = step.requests.key
+            for ad, clicked in enumerate(step.outcomes.T):
+                step.requests.key = keys + np.uint64(ad)
+                click_time = np.where(clicked, step.requests.time, NEVER)
+                learner.show(step, choices, rows, np.full(len(step), ad), np.ones(len(step)), click_time)
+        done += len(step)
+        last = int(step.requests.time[-1])
+        progress("Learning", done, log.rows)
+    learner.wait_until(last + round(learner.core.options().window_s * 1000))
+    return {name: sums for name, sums in learner.core.checkpoint().evidence.items() if not is_record(name)}

@@ -1,0 +1,1 @@
+"""Takes engines through a Log, step by step."""

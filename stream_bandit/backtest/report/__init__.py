@@ -1,0 +1,1 @@
+"""A backtest's result, as data, as sentences and as a page."""

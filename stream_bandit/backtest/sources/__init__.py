@@ -1,0 +1,1 @@
+"""Makes a Log from a file or from a deployment's topics."""

@@ -1,0 +1,165 @@
+"""Gives a command its Settings, from flags, then STREAM_BANDIT_* variables, then a TOML file."""
+
+import difflib
+import functools
+import inspect
+import os
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+import typer
+from pydantic import ValidationError
+
+from stream_bandit import logs
+from stream_bandit.cli.options import parse_pairs
+from stream_bandit.cli.output import warn
+from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.settings import Settings
+
+Command = Callable[..., None]
+KAFKA = ("brokers", "kafka", "topics", "registry", "registry_config", "writer_schemas", "bare_schemas")
+EVERYTHING = tuple(Settings.model_fields)
+VARIABLE_PREFIX = "STREAM_BANDIT_"
+TABLES = [name for name, field in Settings.model_fields.items() if get_origin(field.annotation) is dict]
+LISTS = [name for name, field in Settings.model_fields.items() if get_origin(field.annotation) is list]
+_PROPERTY_TABLES = ("kafka", "registry_config")
+
+_ENGINE_HELP = {
+    "policy": "How ads are chosen: NAME or NAME:key=value,...",
+    "window_s": "A click counts for this many seconds after its request.",
+    "floor": "The share of traffic spread evenly over the eligible ads.",
+    "seed": "Makes the random draws repeatable.",
+}
+_SHORT_FLAGS = {"kafka": ["-X"], "topics": ["--topic"], "writer_schemas": ["--writer-schema"]}
+_SHORT_FLAGS |= {"bare_schemas": ["--bare-schema"]}
+
+
+def with_settings(*shown: str) -> Callable[[Command], Command]:
+    """The command gets `settings`. It takes every flag, so that one set serves all commands; help lists `shown`.
+
+    Where the command has a parameter of a setting's name, that flag is the command's own.
+    """
+
+    def decorate(command: Command) -> Command:
+        def call(context: typer.Context, flags: dict[str, Any], own: dict[str, Any]) -> None:
+            flags = {**(context.obj or {}), **flags}
+            config = flags.pop("config", None)
+            settings = load_settings(flags, config)
+            logs.configure(settings.log_level, settings.log_format)
+            command(settings=settings, **own)
+
+        return _add_flags(command, {"config", "prefix", *shown}, call)
+
+    return decorate
+
+
+def remember_settings(root: Command) -> Command:
+    """Lets the flags stand before the command's name too."""
+
+    def call(context: typer.Context, flags: dict[str, Any], _own: dict[str, Any]) -> None:
+        context.obj = flags
+
+    return _add_flags(root, (), call, config_variable=f"{VARIABLE_PREFIX}CONFIG")
+
+
+def _add_flags(command: Command, shown: Collection[str], call: Command, config_variable: str | None = None) -> Command:
+    own = {name: p for name, p in inspect.signature(command).parameters.items() if name != "settings"}
+    config = typer.Option(help="A TOML file of settings.", envvar=config_variable, hidden="config" not in shown)
+    added = {name: _flag(name, name in shown) for name in Settings.model_fields if name not in own}
+    added["config"] = Annotated[Path | None, config]
+
+    @functools.wraps(command)
+    def wrapper(invocation: typer.Context, **given: Any) -> None:
+        flags = {name: given[name] for name in added if given[name] is not None}
+        call(invocation, flags, {name: given[name] for name in own})
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter("invocation", keyword, annotation=typer.Context),
+        *(parameter.replace(kind=keyword) for parameter in own.values()),
+        *(inspect.Parameter(name, keyword, default=None, annotation=flag) for name, flag in added.items()),
+    ]
+    # Typer finds a command's options in its signature.
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _flag(name: str, shown: bool) -> Any:
+    """Values stay text here: `Settings` converts and checks them, whichever source they came from."""
+    field = Settings.model_fields[name]
+    flag, text = name.replace("_", "-"), field.description or _ENGINE_HELP.get(name, "")
+    if field.annotation is bool:
+        return Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", help=text, hidden=not shown)]
+    names = [*_SHORT_FLAGS.get(name, []), f"--{flag}"]
+    if name in TABLES or name in LISTS:
+        metavar = "NAME=VALUE" if name in TABLES else "FILE"
+        return Annotated[
+            list[str] | None, typer.Option(*names, help=f"{text} Repeatable.", metavar=metavar, hidden=not shown)
+        ]
+    text += f"  [default: {field.default}]" if field.default not in (None, "") else ""
+    return Annotated[str | None, typer.Option(*names, help=text, metavar="VALUE", hidden=not shown)]
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
+    given = {name: parse_pairs(name, value) if name in TABLES else value for name, value in flags.items()}
+    merged: dict[str, Any] = {}
+    for source in (_from_file(config) if config else {}, _from_variables(), given):
+        for name, value in source.items():
+            merged[name] = {**merged.get(name, {}), **value} if name in TABLES else value
+    try:
+        return Settings.model_validate(merged)
+    except ValidationError as error:
+        raise InvalidInput(f"Bad setting: {explain(error)}") from None
+
+
+def _from_variables() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(VARIABLE_PREFIX).lower()
+        if not variable.startswith(VARIABLE_PREFIX) or not value or name == "config":
+            continue
+        if table := next((table for table in TABLES if name.startswith(f"{table}_")), None):
+            key = name.removeprefix(f"{table}_").replace("_", "." if table in _PROPERTY_TABLES else "-")
+            found.setdefault(table, {})[key] = value
+        elif name in TABLES:
+            raise InvalidInput(f"Bad setting: {variable}: give each entry a variable of its own, {variable}_NAME.")
+        elif name in Settings.model_fields:
+            found[name] = value.split(",") if name in LISTS else value
+        elif meant := _nearest(name):
+            # Not an error: Kubernetes makes variables with this prefix for a service named stream-bandit.
+            warn(f"{variable} is not a setting. Did you mean {VARIABLE_PREFIX}{meant.upper()}?")
+    return found
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidInput(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InvalidInput(f"The settings file {path} is not TOML in UTF-8: {error}") from None
+    found = {key.replace("-", "_"): value for key, value in document.items()}
+    for name, value in found.items():
+        if name not in Settings.model_fields:
+            hint = f" Did you mean {meant}?" if (meant := _nearest(name)) else ""
+            raise InvalidInput(f"{path}: {name} is not a setting.{hint}")
+        if name in TABLES:
+            if not isinstance(value, dict):
+                raise InvalidInput(f"{path}: {name} must be a table, [{name}].")
+            found[name] = _dotted(value)
+    return found
+
+
+def _dotted(table: dict[str, Any], start: str = "") -> dict[str, Any]:
+    """TOML reads an unquoted `sasl.username` as a table in a table."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _dotted(value, f"{start}{key}.") if isinstance(value, dict) else {start + key: value}
+    return flat
+
+
+def _nearest(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name, Settings.model_fields, 1, 0.75)), None)
