@@ -11,6 +11,13 @@ from typing import Annotated, Any, get_origin
 
 import typer
 from pydantic import ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from stream_bandit import logs
 from stream_bandit.cli.options import parse_pairs
@@ -104,37 +111,65 @@ def _flag(name: str, shown: bool) -> Any:
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
-    given = {name: parse_pairs(name, value) if name in TABLES else value for name, value in flags.items()}
-    merged: dict[str, Any] = {}
-    for source in (_from_file(config) if config else {}, _from_variables(), given):
-        for name, value in source.items():
-            merged[name] = {**merged.get(name, {}), **value} if name in TABLES else value
+    """Merge the flags, the variables and the file. A table such as `kafka` takes entries from all three."""
+    given: dict[str, Any] = {
+        name: parse_pairs(name, value) if name in TABLES else value for name, value in flags.items()
+    }
+    _check_variable_names()
     try:
-        return Settings.model_validate(merged)
+        return _LayeredSettings(**given, config=config)  # type: ignore[call-arg]
     except ValidationError as error:
         raise InvalidInput(f"Bad setting: {explain(error)}") from None
 
 
-def _from_variables() -> dict[str, Any]:
-    found: dict[str, Any] = {}
+class _LayeredSettings(Settings, BaseSettings):
+    """Only the command line uses this class, so that a program's own `Settings(...)` reads no variables."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=VARIABLE_PREFIX,
+        env_ignore_empty=True,
+        env_nested_delimiter="_",
+        env_nested_max_split=1,
+        defer_build=True,  # --help does not need the validator.
+    )
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        config = init_settings.init_kwargs.pop("config")
+        file = InitSettingsSource(settings_cls, _from_file(config) if config else {})
+        return init_settings, _Variables(settings_cls), file
+
+
+class _Variables(EnvSettingsSource):
+    def decode_complex_value(self, field_name: str, field: Any, value: Any) -> Any:
+        return value  # A password that looks like JSON must stay text.
+
+    def __call__(self) -> dict[str, Any]:
+        """A variable's name cannot hold a dot or a dash, so STREAM_BANDIT_KAFKA_LINGER_MS sets linger.ms."""
+        found = super().__call__()
+        for table in found.keys() & TABLES:
+            separator = "." if table in _PROPERTY_TABLES else "-"
+            found[table] = {key.replace("_", separator): value for key, value in found[table].items()}
+        return found | {name: found[name].split(",") for name in found.keys() & LISTS}
+
+
+def _check_variable_names() -> None:
     for variable, value in os.environ.items():
         name = variable.removeprefix(VARIABLE_PREFIX).lower()
-        if not variable.startswith(VARIABLE_PREFIX) or not value or name == "config":
+        if not variable.startswith(VARIABLE_PREFIX) or not value:
             continue
-        if table := next((table for table in TABLES if name.startswith(f"{table}_")), None):
-            key = name.removeprefix(f"{table}_").replace("_", "." if table in _PROPERTY_TABLES else "-")
-            found.setdefault(table, {})[key] = value
-        elif name in TABLES:
+        if name in TABLES:
             raise InvalidInput(f"Bad setting: {variable}: give each entry a variable of its own, {variable}_NAME.")
-        elif name in Settings.model_fields:
-            found[name] = value.split(",") if name in LISTS else value
-        elif meant := _nearest(name):
-            # Not an error: Kubernetes makes variables with this prefix for a service named stream-bandit.
+        is_known = name in (*Settings.model_fields, "config") or any(name.startswith(f"{table}_") for table in TABLES)
+        if not is_known and (meant := _nearest(name)):
+            # This is not an error, since Kubernetes makes variables with this prefix for a service named stream-bandit.
             warn(f"{variable} is not a setting. Did you mean {VARIABLE_PREFIX}{meant.upper()}?")
-    return found
 
 
 def _from_file(path: Path) -> dict[str, Any]:
+    """Read a TOML file. The library's own reader would pass over a missing file, and refuse a byte order mark."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

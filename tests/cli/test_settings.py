@@ -43,6 +43,26 @@ def test_kafka_properties_merge_from_every_source(monkeypatch, file_of):
     assert "p=1,2" not in repr(settings)
 
 
+@pytest.mark.parametrize("secret", ['{"a": 1}', "null", "007", "[A_b]"])
+def test_variables_stay_text_and_set_only_what_they_name(monkeypatch, secret):
+    monkeypatch.setenv("STREAM_BANDIT_REGISTRY_CONFIG_BASIC_AUTH_USER_INFO", secret)
+    monkeypatch.setenv("STREAM_BANDIT_KAFKA_CLIENT_ID", "")
+    monkeypatch.setenv("STREAM_BANDIT_WRITER_SCHEMAS", "a.avsc,b.avsc")
+    monkeypatch.setenv("STREAM_BANDIT_RENDERS", "false")
+
+    settings = load_settings({"floor": "0.01"}, None)
+
+    assert settings.registry_config == {"basic.auth.user.info": secret}
+    assert settings.writer_schemas == [Path("a.avsc"), Path("b.avsc")]
+    assert settings.model_fields_set == {"registry_config", "writer_schemas", "renders", "floor", "group"}
+    assert Settings().registry_config == {}
+
+
+def test_table_in_one_variable_is_refused(cli, monkeypatch):
+    monkeypatch.setenv("STREAM_BANDIT_KAFKA", "linger.ms=5")
+    assert "STREAM_BANDIT_KAFKA_NAME" in cli("run").error
+
+
 def test_topics_and_group_follow_the_prefix_unless_named(monkeypatch):
     monkeypatch.setenv("STREAM_BANDIT_TOPICS_DEAD_LETTERS", "junk")
 
