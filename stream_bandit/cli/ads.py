@@ -10,12 +10,12 @@ import typer
 from stream_bandit.admin.ads import current_ads, publish_ads
 from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
 from stream_bandit.cli.settings import KAFKA, with_settings
-from stream_bandit.cli.times import iso_time
 from stream_bandit.engine import LIMIT_FIELDS, Ad, parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
 from stream_bandit.tables import look_alikes, read_records
+from stream_bandit.times import iso_time
 
 app = typer.Typer(help="Change or list the catalog.\n\nExample: stream-bandit ads load ads.csv")
 AdIds = Annotated[list[str], typer.Argument(metavar="ID...", help="The ads' ids.")]

@@ -9,10 +9,11 @@ import typer
 
 from stream_bandit.admin import dead_letters
 from stream_bandit.admin.dead_letters import RESENT, DeadLetter
+from stream_bandit.cli.options import TIME_HELP, past_time
 from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
 from stream_bandit.cli.settings import KAFKA, with_settings
-from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
 from stream_bandit.settings import Settings
+from stream_bandit.times import iso_time
 from stream_bandit.timing import SystemClock
 
 app = typer.Typer(help="Messages that could not be used.\n\nExample: stream-bandit dead-letters list")
@@ -72,7 +73,7 @@ def resend(settings: Settings, source: Source = None, cause: Cause = "", since: 
 
 
 def _selected(settings: Settings, source: str | None, cause: str, since: str | None) -> Iterator[DeadLetter]:
-    since_ms = past_time(since, SystemClock().now_ms()) if since else -1
+    since_ms = past_time("--since", since, SystemClock().now_ms()) if since else -1
     for letter in dead_letters.read_dead_letters(settings):
         if source in (None, letter.role) and cause in letter.header("reason") and letter.time >= since_ms:
             yield letter

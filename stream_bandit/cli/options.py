@@ -1,19 +1,22 @@
 """The options that several commands share: those that describe a log, and those that describe a request."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic import TypeAdapter, ValidationError
 
-from stream_bandit.cli.times import time_ago
+from stream_bandit.engine import YEAR_9000
 from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.times import iso_time, parse_time
 from stream_bandit.timing import SystemClock
 
 if TYPE_CHECKING:
     from stream_bandit.backtest import Layout, Period
     from stream_bandit.backtest.sources.file import Propensities
 
+TIME_HELP = "An ISO 8601 time (UTC unless it has an offset), or how long ago: 90s, 15m, 2h, 1d."
 FORMATS = "CSV, Parquet, JSON Lines, Avro or DSJSON"
 Columns = Annotated[
     list[str] | None, typer.Option(metavar="NAME=YOURS", help="Say which column is which: ad_id=item_id. Repeatable.")
@@ -49,17 +52,46 @@ def layout_of(
 
 
 def period_of(start: str | None, end: str | None) -> "Period":
+    """Return the period that --from and --to give. Either may be left out."""
     from stream_bandit.backtest import Period
-    from stream_bandit.backtest.sources.cells import parse_moment
 
-    def moment(flag: str, text: str) -> int:
-        return time_ago(text, SystemClock().now_ms()) or parse_moment(flag, text)
+    now_ms = SystemClock().now_ms()
+
+    def parse(flag: str, text: str) -> int:
+        with _explaining_time(flag, text):
+            return parse_time(text, "utc", now_ms, allow_small_numbers=True)
 
     given = {"start": ("--from", start), "end": ("--to", end)}
-    period = Period(**{name: moment(flag, text) for name, (flag, text) in given.items() if text is not None})
+    period = Period(**{name: parse(flag, text) for name, (flag, text) in given.items() if text is not None})
     if period.start >= period.end:
         raise InvalidInput("--from must be before --to.")
     return period
+
+
+def past_time(flag: str, text: str, now_ms: int) -> int:
+    """Return a flag's time in epoch milliseconds, and refuse one that is in the future."""
+    with _explaining_time(flag, text):
+        epoch_ms = parse_time(text, "utc", now_ms)
+    if epoch_ms > now_ms:
+        raise InvalidInput(f"{text} is in the future: it is now {iso_time(now_ms)}. A time with no offset is UTC.")
+    return epoch_ms
+
+
+def request_time(flag: str, text: str, now_ms: int) -> int:
+    """Return a flag's time in epoch milliseconds. It is compared with ads' flights, so like them it needs an offset."""
+    with _explaining_time(flag, text, "is not a time with an offset"):
+        epoch_ms = parse_time(text, "refuse", now_ms)
+        if not 0 <= epoch_ms <= YEAR_9000:
+            raise ValueError("no flight can hold this time")
+    return epoch_ms
+
+
+@contextmanager
+def _explaining_time(flag: str, text: str, fault: str = "is not a time") -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise InvalidInput(f"{flag}: {text!r} {fault}. Write 2025-07-01T09:30:00Z, or 15m for so long ago.") from None
 
 
 def parse_pairs(name: str, items: Iterable[str]) -> dict[str, str]:
@@ -69,16 +101,10 @@ def parse_pairs(name: str, items: Iterable[str]) -> dict[str, str]:
     return {key.strip(): value for key, _, value in pairs}
 
 
-def parsed(flag: str, kind: Any, value: Any) -> Any:
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError as error:
-        raise InvalidInput(f"{flag}: {explain(error)}") from None
-
-
 def features_of(context: Context, numbers: Numbers) -> dict[str, Any]:
-    """A request's `context` and `numbers`."""
-    return {
-        "context": parse_pairs("--context", context or ()),
-        "numbers": parsed("--number", dict[str, float], parse_pairs("--number", numbers or ())),
-    }
+    """Return a request's `context` and `numbers`, from --context and --number."""
+    try:
+        quantities = TypeAdapter(dict[str, float]).validate_python(parse_pairs("--number", numbers or ()))
+    except ValidationError as error:
+        raise InvalidInput(f"--number: {explain(error)}") from None
+    return {"context": parse_pairs("--context", context or ()), "numbers": quantities}

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from stream_bandit.cli.options import TIME_HELP, past_time
 from stream_bandit.cli.output import print_line, print_table
 from stream_bandit.cli.settings import with_settings
-from stream_bandit.cli.times import TIME_HELP, iso_time, past_time
 from stream_bandit.errors import InvalidInput
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
+from stream_bandit.times import iso_time
 from stream_bandit.timing import SystemClock
 
 
@@ -31,7 +32,7 @@ def rollback(
         raise InvalidInput("Pass either --to TIME, or --list to see the retained states.")
     settings.require("database")
     now_ms = SystemClock().now_ms()
-    to_ms = None if to is None else past_time(to, now_ms)
+    to_ms = None if to is None else past_time("--to", to, now_ms)
     with closing(Store(settings.database, settings.prefix)) as store:
         store.check()
         if to_ms is None:

@@ -14,11 +14,11 @@ from stream_bandit.cli.options import (
     Placement,
     UserId,
     features_of,
-    parsed,
+    request_time,
 )
 from stream_bandit.cli.output import AsJson, print_json, print_line, print_table, warn
 from stream_bandit.cli.settings import with_settings
-from stream_bandit.engine import Instant, refuse_faults, requests_from
+from stream_bandit.engine import refuse_faults, requests_from
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.store.workers import disagreements
@@ -46,9 +46,10 @@ def why(
     Example: stream-bandit why --placement sidebar --context geo=de
     """
     settings.require("database")
+    now_ms = SystemClock().now_ms()
     request = requests_from(
         "sample",
-        SystemClock().now_ms() if at is None else parsed("--at", Instant, at),
+        now_ms if at is None else request_time("--at", at, now_ms),
         placement,
         user_id,
         **features_of(context, number),
@@ -59,7 +60,7 @@ def why(
     with closing(Store(settings.database, settings.prefix)) as store:
         store.check()
         ads, used = explain_sample(store, request)
-        differing = disagreements(store.running_workers(SystemClock().now_ms()))
+        differing = disagreements(store.running_workers(now_ms))
     for name, value in used.model_dump(exclude={"seed"}).items():
         if name in differing:
             warn(f"The workers differ in {name}. This uses {value}, as the newest checkpoint does.")

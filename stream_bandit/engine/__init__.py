@@ -5,7 +5,7 @@ The names here are all that the rest of the product may use. Start reading at `c
 
 from stream_bandit.engine.api import Decisions, Engine
 from stream_bandit.engine.batches import NO_AD, REASON_NAMES, DecisionRows, Events, Offer, Reason, Requests
-from stream_bandit.engine.catalog.ad import Ad, Instant, parse_ad
+from stream_bandit.engine.catalog.ad import AMBIGUOUS_AMOUNT, Ad, parse_ad
 from stream_bandit.engine.catalog.prices import campaign_keys
 from stream_bandit.engine.catalog.rule_columns import LIMIT_FIELDS
 from stream_bandit.engine.core import Changes, Core, Options
@@ -13,7 +13,7 @@ from stream_bandit.engine.event_time import AFTER_TIME, BEFORE_TIME, PENDING_MS,
 from stream_bandit.engine.inputs import events_from, refuse_faults, requests_from
 from stream_bandit.engine.join.events import CLICK, EVENT_KINDS, RENDER, EventKind, OutcomeKind, Outcomes
 from stream_bandit.engine.metrics import Metrics, arm_rows, lift, totals
-from stream_bandit.engine.periods import forget_past_periods
+from stream_bandit.engine.periods import YEAR_9000, forget_past_periods
 from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.engine.select.probabilities import ChoiceSet, Probabilities
 from stream_bandit.engine.state import State
@@ -21,6 +21,7 @@ from stream_bandit.engine.storage import ad_keys_in, read_checkpoint
 
 __all__ = [
     "AFTER_TIME",
+    "AMBIGUOUS_AMOUNT",
     "BEFORE_TIME",
     "CLICK",
     "EVENT_KINDS",
@@ -29,6 +30,7 @@ __all__ = [
     "PENDING_MS",
     "REASON_NAMES",
     "RENDER",
+    "YEAR_9000",
     "Ad",
     "Changes",
     "ChoiceSet",
@@ -38,7 +40,6 @@ __all__ = [
     "Engine",
     "EventKind",
     "Events",
-    "Instant",
     "LeaseClaim",
     "Metrics",
     "Offer",

@@ -137,6 +137,10 @@ def test_rows_and_clicks_that_are_left_out_are_counted(tmp_path):
         ("ad_id,click,propensity,time\na,0,1,1.75E+12\n", [], "row 2: time"),
         ("ad_id,click,propensity,time,click_time\na,0,1,5,6\n", [], "says there was no click"),
         ("ad_id;click;propensity;price\na;0;1;1,234\n", ["--numbers", "price"], "row 2: price"),
+        *[
+            (f"ad_id,click,propensity,pricing,bid_micros\na,0,1,cpc,{bid}\n", [], "row 2: bid_micros .* plain digits")
+            for bid in ("400.000", "4.12E+11")
+        ],
         ("ad_id,click,propensity\na,0,1\n", ["--context", "geo"], "no column 'geo'"),
         ("ad_id,click,propensity\na,0,1\n", ["--context", "click"], "cannot be a feature"),
         ("ad_id,click,propensity\na,0,1\n", ["--column", "item_id=ad_id"], "cannot set 'item_id'"),

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,15 @@ import pyarrow.compute as pc
 from stream_bandit import limits
 from stream_bandit.backtest.log import REQUEST_FIELDS
 from stream_bandit.columns.kernel import Array
+from stream_bandit.engine import AMBIGUOUS_AMOUNT
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import Chunk, plain_name
+from stream_bandit.times import micros_per_unit, parse_cell
 
 FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y"], True)
 FLAGS |= dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n"], False)
 _MOST_MICROS = 9e15
 _NOTHING = {"na", "n/a", "nan", "nat", "null", "none", "\\n", "-"}
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TIME_HELP = "which is not a time. Write ISO 8601, such as 2025-07-01T09:30:00Z, or time since the epoch."
 
 
@@ -75,24 +75,6 @@ def numbers(chunk: Chunk, name: str) -> Array:
     return result
 
 
-def _epoch_scale(size: Array) -> Array:
-    """Microseconds to the unit. Seconds, milliseconds and finer units since 2001 do not overlap in size."""
-    scale: Array = np.array([1e3, 1e6, 1e3, 1, 1e-3])[np.searchsorted([1e9, 1e11, 1e14, 1e17], size, "right")]
-    return scale
-
-
-def microseconds_of(cell: str) -> int:
-    """A time with no zone is UTC."""
-    if re.fullmatch(r"[\d.]+([eE]\+?\d+)?", cell):
-        number = float(cell)
-        # Such as a spreadsheet's day number, or digits that its short form has lost.
-        if (number < 1e9 and not number.is_integer()) or re.fullmatch(r"[\d.]{,8}[eE].*", cell) or number > 9e18:
-            raise ValueError("the unit is unknown")
-        return round(number * float(_epoch_scale(np.array(number))))
-    moment = datetime.fromisoformat(re.sub(r"\s*(UTC|GMT|z)$", "Z", cell.replace("/", "-")))
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
-
-
 def microseconds(chunk: Chunk, name: str) -> pa.Array:
     column = chunk.columns.get(name, pa.nulls(len(chunk)))
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
@@ -102,19 +84,12 @@ def microseconds(chunk: Chunk, name: str) -> pa.Array:
     with suppress(pa.ArrowException):
         if first.isdigit():
             whole = column.cast(pa.int64()).fill_null(0).to_numpy()
-            micros = (whole * _epoch_scale(whole)).round().astype(np.int64)
+            micros = (whole * micros_per_unit(whole)).round().astype(np.int64)
             return pa.array(micros, mask=is_null(column))
         if re.match(r"\d{4}-", first):
             zone = "UTC" if re.search(r":.*[Z+-]", first) else None
             return column.cast(pa.timestamp("us", zone)).view(pa.int64())
-    return _parse_each(chunk, name, microseconds_of, pa.int64(), _TIME_HELP)
-
-
-def parse_moment(flag: str, value: str) -> int:
-    try:
-        return microseconds_of(value.strip()) // 1000
-    except (ValueError, OverflowError):
-        raise InvalidInput(f"{flag} is {value!r}, {_TIME_HELP}") from None
+    return _parse_each(chunk, name, parse_cell, pa.int64(), _TIME_HELP)
 
 
 def _ids(cell: str) -> list[str]:
@@ -135,12 +110,8 @@ def read_prices(chunk: Chunk, pricing_name: str, bid_name: str) -> dict[str, pa.
         return {"pricing": pa.nulls(len(chunk), pa.string()), "bid_micros": pa.nulls(len(chunk), pa.int64())}
     bids = np.nan_to_num(numbers(chunk, bid_name))
     unusable = (bids < 0) | (bids > _MOST_MICROS) | (bids != bids.round())
-    # 400.000 may be four hundred thousand.
-    unusable |= (
-        pc.match_substring_regex(text(chunk, bid_name), r"^\d{1,3}\.\d{3}$")
-        .fill_null(False)
-        .to_numpy(zero_copy_only=False)
-    )
+    ambiguous = pc.match_substring_regex(text(chunk, bid_name), AMBIGUOUS_AMOUNT).fill_null(False)
+    unusable |= ambiguous.to_numpy(zero_copy_only=False)
     chunk.refuse(bid_name, unusable, "and must be whole micros in plain digits: 400000 for a price of 0.40.")
     pricing = pc.utf8_lower(pc.utf8_trim_whitespace(text(chunk, pricing_name)))
     known = pc.is_in(pricing, pa.array(["cpc", "cpm"])).to_numpy(zero_copy_only=False)

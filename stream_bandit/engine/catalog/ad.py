@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -13,31 +13,29 @@ from stream_bandit import limits
 from stream_bandit.engine.batches import Offer
 from stream_bandit.engine.periods import YEAR_9000
 from stream_bandit.errors import InvalidInput, explain
+from stream_bandit.times import looks_like_seconds, parse_time
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_AMBIGUOUS = "is ambiguous: give a date, time and offset, such as 2025-07-01T00:00:00Z, or epoch milliseconds"
+# 400.000 may be four hundred thousand, and a spreadsheet's 4.12E+11 has lost digits. Log files follow this rule too.
+AMBIGUOUS_AMOUNT = r"^\s*[-+]?(\d{1,3}\.\d{3}|\d\.\d+E\+\d+)\s*$"
+_AMBIGUOUS_TIME = "is ambiguous: give a date, time and offset, such as 2025-07-01T00:00:00Z, or epoch milliseconds"
 
 
 def _instant(value: Any) -> Any:
-    if isinstance(value, str):
-        text = value.strip()
-        if text.isdecimal() and int(text) >= 10**11:
-            return int(text)
+    if isinstance(value, str | datetime):
         try:
-            value = datetime.fromisoformat(text)
+            return parse_time(value, missing_offset="refuse")
         except ValueError:
-            raise ValueError(_AMBIGUOUS) from None
-    if isinstance(value, datetime) and value.utcoffset() is not None:
-        return (value - _EPOCH) // timedelta(milliseconds=1)
-    # As milliseconds these numbers fall before 1974. They are far likelier to be seconds.
-    if isinstance(value, date | bool) or (isinstance(value, int | float) and 10**9 <= value < 10**11):
-        raise ValueError(_AMBIGUOUS)
+            raise ValueError(_AMBIGUOUS_TIME) from None
+    if isinstance(value, date | bool) or (isinstance(value, int | float) and looks_like_seconds(value)):
+        raise ValueError(_AMBIGUOUS_TIME)
     return value
 
 
 def _whole(value: Any) -> Any:
-    # 400.000 may be four hundred thousand, and a spreadsheet's 4.12E+11 has lost digits.
-    if isinstance(value, bool) or (isinstance(value, str) and not re.fullmatch(r"\s*[-+]?\d+(\.00?)?\s*", value)):
+    is_unclear = isinstance(value, str) and (
+        re.match(AMBIGUOUS_AMOUNT, value) or not re.fullmatch(r"\s*[-+]?\d+(\.0+)?\s*", value)
+    )
+    if is_unclear or isinstance(value, bool):
         raise ValueError("must be a whole number in plain digits, such as 400000")
     return value
 
@@ -79,7 +77,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.integer) else value
 
 
-Instant = Annotated[int, Field(ge=0, le=YEAR_9000), BeforeValidator(_instant)]
+_Instant = Annotated[int, Field(ge=0, le=YEAR_9000), BeforeValidator(_instant)]
 # Prices are kept in thousandths of a micro, so a thousand times the largest amount must fit in 64 bits.
 Amount = Annotated[int, Field(ge=0, le=9 * 10**15), BeforeValidator(_whole)]
 Id = Annotated[str, BeforeValidator(_plain), AfterValidator(_usable_id)]
@@ -98,8 +96,8 @@ class Ad(BaseModel):
     campaign_id: Id | None = None
     placements: _Values = []
     targeting: _Targeting = {}
-    starts_at: Instant | None = None
-    ends_at: Instant | None = None
+    starts_at: _Instant | None = None
+    ends_at: _Instant | None = None
     pricing: Annotated[Literal["cpc", "cpm"] | None, BeforeValidator(_lower_case)] = None
     bid_micros: Amount | None = None
     daily_budget_micros: Amount | None = None
