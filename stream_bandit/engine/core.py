@@ -48,7 +48,7 @@ from stream_bandit.engine.select.schedule import FitSchedule
 from stream_bandit.engine.select.selector import Selector
 from stream_bandit.engine.state import PerShard, State, Stateful, Table
 from stream_bandit.evidence import Ledger
-from stream_bandit.evidence.ledger import FREED_TOTALS
+from stream_bandit.evidence.ledger import FREED_TOTALS, ROLLBACKS
 from stream_bandit.policies import DEFAULT_POLICY
 
 DEFAULT_WINDOW_S = 1800.0
@@ -112,7 +112,7 @@ class Core:
         self._learner = learner = Learner(options.policy, join, catalog, ledger, self._schedule.count_feedback)
         self._tracker = TrackerWatch(time, join, ledger)
         # The tracker watch comes after the learner, because it may restate the clicks that end an outage.
-        join.sinks += [Billing(catalog, ledger, counts, calendar), learner, *[self._tracker] * watches_tracker, *sinks]
+        join.add_sinks(Billing(catalog, ledger, counts, calendar), learner, *[self._tracker] * watches_tracker, *sinks)
         awaited = AWAITS_RENDER if options.renders else RENDERED
         self._first_flags = np.array([awaited | BY_FLOOR * (reason is Reason.floor) for reason in Reason], np.uint8)
 
@@ -167,7 +167,7 @@ class Core:
         self._requests.count(requests, decisions, is_retry)
         if not self._is_worker:  # A worker has a clock of its own, and ends the wait of events through `advance`.
             for pending in self._join.pending.values():
-                if len(pending) and not requests.stale.all():
+                if pending.size and not requests.stale.all():
                     pending.cap_stamps(self._time.now + self._time.window_ms)
                     pending.release(self._time.now - PENDING_MS)
         return decisions
@@ -195,25 +195,22 @@ class Core:
         rates = np.array([arm["rate"] for arm in self._metrics.arms()])
         return explain_choices(self._catalog, request, choices, reasons, rates)
 
-    def replay(self, requests: Requests, decisions: DecisionRows, features: Ragged | None = None) -> None:
-        """Take in decisions that were made before, exactly as if they had just been made here.
-
-        `features` spares encoding the requests again, if `probabilities` has done so.
-        """
+    def replay(self, requests: Requests, decisions: DecisionRows) -> None:
+        """Take in decisions that were made before, exactly as if they had just been made here."""
         self._requests.count(requests, decisions, self._find_retries(requests) | (decisions.reason == Reason.retry))
         self._count_traffic(requests.time[(decisions.reason != Reason.retry) & (decisions.reason != Reason.stale)])
-        is_drawn = (decisions.ad != NO_AD) & (decisions.reason <= Reason.floor.value)
-        if not is_drawn.any():
-            return
-        decisions = self._in_own_numbers(decisions if is_drawn.all() else decisions.take(is_drawn))
-        if features is None:
-            self._observe_time(requests.time[decisions.request])
-            features = self._encoder.encode(requests)
-        self._time.observe_replayed(requests.time)
-        self._open(requests, features, decisions)
-        self._budgets.reset_headroom()
-        if self._catalog.with_rules:
-            self._frequency_log.record(requests, decisions)
+        drawn = decisions.take((decisions.ad != NO_AD) & (decisions.reason <= Reason.floor.value))
+        if len(times := requests.time[drawn.request]):
+            self._observe_time(times)
+            self._time.observe_replayed(times)
+            self._open(requests, self._encoder.encode(requests), drawn := self._in_own_numbers(drawn))
+            self._budgets.reset_headroom()
+            if self._catalog.with_rules:
+                self._frequency_log.record(requests, drawn)
+
+    def show(self, requests: Requests, features: Ragged, decisions: DecisionRows) -> None:
+        """Learn from ads that the caller chose after `probabilities`, which also gave it these features."""
+        self._open(requests, features, self._in_own_numbers(decisions))
 
     def observe(self, kind: EventKind, events: Events, arrived: Array | int | None = None) -> None:
         """Apply clicks or renders. One whose request is unknown waits, stamped with when it `arrived`."""
@@ -248,8 +245,9 @@ class Core:
             self._ledger.merge(change, shared=self._is_worker)
             if f"{FREED_TOTALS}/keys" in change:
                 self._ledger.drop_freed()
+            if complete or f"{ROLLBACKS}/keys" in change:
+                self._join.gaps.rollbacks = self._ledger.rollbacks()
             self._schedule.evidence_changed()
-        self._join.gaps.rollbacks = self._ledger.rollbacks()
         if len(self._join.gaps.rollbacks):
             self._join.delays.forget(self._join.gaps.rollbacks)
 
@@ -381,15 +379,15 @@ class Core:
 
     def _prepare(self, requests: Requests) -> Ragged:
         """Fit the policy if enough has changed, and return the requests' features."""
-        if self._selector.needs_fit(len(requests), self._time.watermark):
-            self.fit(len(requests))
-        self._schedule.count_requests(len(requests))
+        if self._selector.needs_fit(count := len(requests.key), self._time.watermark):
+            self.fit(count)
+        self._schedule.count_requests(count)
         return self._encoder.encode(requests)
 
     def _open(self, requests: Requests, features: Ragged, decisions: DecisionRows) -> None:
         """Hand these decisions, which all have an ad, to the join."""
         key, time, shard = requests.key, requests.time, requests.shard
-        if len(of := decisions.request) != len(requests):
+        if len(of := decisions.request) != len(key):
             key, time, shard, features = key[of], time[of], shard[of], features.take(of)
         impressions = {
             "key": key,

@@ -135,7 +135,7 @@ class Metrics:
 
     def pending_events(self, kind: EventKind) -> tuple[int, int]:
         """Return how many events are waiting for their request, and how many rows of memory they take."""
-        return self._join.pending[kind].waiting, len(self._join.pending[kind])
+        return self._join.pending[kind].waiting, self._join.pending[kind].size
 
     def pending_receipts(self, kind: EventKind) -> Array:
         return self._join.pending[kind].column("receipt")

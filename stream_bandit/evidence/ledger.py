@@ -16,7 +16,7 @@ AD_HALF = np.uint64(0xFFFFFFFF00000000)  # In a learned tally, this half of each
 
 FREED_TOTALS = "books@freed"  # One row: the `ads` columns summed over all freed ads, and then their number.
 ONLY_ROW = np.ones(1, np.uint64)  # The key of a tally that has a single row.
-_ROLLBACKS = "rollbacks"  # Keyed by the end of each span that was rolled back, and summing to the span's length.
+ROLLBACKS = "rollbacks"  # Keyed by the end of each span that was rolled back, and summing to the span's length.
 _NEGLIGIBLE = 1e-6
 
 
@@ -164,16 +164,16 @@ class Ledger:
                 tally.drop_empty_rows()
         known = KeyIndex(self.ads.keys & AD_HALF)
         for name, tally in self._tallies.items():
-            if name != _ROLLBACKS and not is_record(name):
+            if name != ROLLBACKS and not is_record(name):
                 tally.keep(np.flatnonzero(known.find(tally.keys & AD_HALF) >= 0))
 
     def add_rollback(self, since: int, until: int) -> None:
         """Note a span of time that was unlearned. It is a sum too, so undoing the rollback removes the span."""
-        self.tally(_ROLLBACKS, 1).add(np.array([until], np.uint64), 0, np.array([float(until - since)]))
+        self.tally(ROLLBACKS, 1).add(np.array([until], np.uint64), 0, np.array([float(until - since)]))
 
     def rollbacks(self) -> Array:
         """Return the spans that were rolled back, in order: since, until, since, until..."""
-        tally = self.tally(_ROLLBACKS, 1)
+        tally = self.tally(ROLLBACKS, 1)
         ends, lengths = tally.keys.astype(np.int64), tally.sums[:, 0].astype(np.int64)
         # Spans never overlap, because a rollback removes the spans that come after its target.
         return np.sort(np.concatenate([ends - lengths, ends])[np.tile(lengths > 0, 2)])

@@ -48,7 +48,7 @@ class ReplayEngine:
             return
         requests, reasons = step.requests.take(rows), np.full(len(rows), Reason.policy.value, np.int8)
         decisions = DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)
-        self.core.replay(requests, decisions, choices.features.take(rows))
+        self.core.show(requests, choices.features.take(rows), decisions)
         clicks = {"key": requests.key, "time": click_time[rows]}
         self._due = concatenate([self._due, take(clicks, clicks["time"] != NEVER)])
 

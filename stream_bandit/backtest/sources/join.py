@@ -1,6 +1,7 @@
 """Joins the decisions topic to the clicks topic in event time, by the engine's own rules."""
 
 from collections.abc import Iterable, Iterator
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -68,11 +69,13 @@ class _Cursor:
 class _Rewards:
     """An outcome sink that collects the credited clicks."""
 
+    kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.CLICKED,)
+
     def __init__(self) -> None:
         self._batches: list[pa.RecordBatch] = []
 
     def apply(self, outcomes: Outcomes) -> None:
-        if outcomes.kind is OutcomeKind.CLICKED and outcomes.event_time is not None:
+        if outcomes.event_time is not None:
             time = outcomes.column("time")
             identities = _identities(outcomes.column("key"), time, outcomes.column("shard")).view(np.int64)
             clicked_at = np.maximum(outcomes.event_time, time)

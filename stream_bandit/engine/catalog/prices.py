@@ -36,6 +36,7 @@ class Prices:
         self.campaign = np.zeros(1, np.uint64)
         self.per_click = np.zeros(1, np.int64)
         self.per_impression = np.zeros(1, np.int64)
+        self.has_any = False  # Whether there is any entry but the free one.
         self._campaign_ids: dict[int, str] = {}
 
     def __len__(self) -> int:
@@ -63,6 +64,7 @@ class Prices:
         """Add what `export` returned, and return each row's number."""
         self._campaign_ids.update(zip(campaign_keys(campaign_ids).tolist(), campaign_ids, strict=True))
         numbers = self.index.add(price_keys(columns))
+        self.has_any = len(self) > 1
         if len(self) > len(self.campaign):
             self.campaign, self.per_click, self.per_impression = (
                 resized(column, 2 * len(self)) for column in (self.campaign, self.per_click, self.per_impression)

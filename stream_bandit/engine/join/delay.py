@@ -1,6 +1,6 @@
 """Learns how long clicks take to arrive, and from that how much each impression counts so far."""
 
-from typing import Final
+from typing import ClassVar, Final
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class DelayCurve:
     """The distribution of click delays, from a sample of credited clicks that leans toward recent impressions."""
 
     scope: Final = "per_worker"
+    kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.CLICKED,)
 
     def __init__(self, window_ms: int, catalog: Catalog) -> None:
         self._window_ms, self._catalog = window_ms, catalog
@@ -44,7 +45,7 @@ class DelayCurve:
         self.ages = np.full(len(LEVELS), window_ms, np.int64)  # The age at which each level of exposure is reached.
 
     def apply(self, outcomes: Outcomes) -> None:
-        if outcomes.kind is OutcomeKind.CLICKED and outcomes.event_time is not None:
+        if outcomes.event_time is not None:  # A correction has none, and tells nothing new about delays.
             shown, ad_keys = outcomes.column("time"), self._catalog.index.keys[outcomes.column("ad")]
             # Clocks differ, so a click may seem to precede its request.
             delay = np.maximum(outcomes.event_time - shown, 0)

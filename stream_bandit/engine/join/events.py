@@ -5,14 +5,14 @@ its request is unknown, drops repeats and saves it. What its outcome means is fo
 """
 
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from enum import IntEnum, auto
+from typing import ClassVar, NamedTuple, Protocol
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.join.impressions import CLICKED, RENDERED, OpenImpressions
 
 
-class OutcomeKind(Enum):
+class OutcomeKind(IntEnum):
     DECIDED = auto()  # An ad was chosen for a slot.
     SHOWN = auto()  # It was displayed: at once, or at its render if renders are on.
     CLICKED = auto()
@@ -62,5 +62,7 @@ class Outcomes(NamedTuple):
 
 
 class OutcomeSink(Protocol):
+    kinds: ClassVar[tuple[OutcomeKind, ...]]  # The kinds of outcome that it reads.
+
     def apply(self, outcomes: Outcomes) -> None:
-        """Take in some outcomes. Every sink is given every outcome, exactly once."""
+        """Take in some outcomes. A sink is given each outcome of its kinds exactly once."""

@@ -68,7 +68,8 @@ class Join:
         self.pending = {kind: PendingEvents() for kind in EVENT_KINDS}
         self.delays = DelayCurve(time.window_ms, catalog)
         self.gaps = Gaps()
-        self.sinks: list[OutcomeSink] = [self.delays]
+        self._sinks: dict[OutcomeKind, list[OutcomeSink]] = {kind: [] for kind in OutcomeKind}
+        self.add_sinks(self.delays)
         self.matched: Counter[str] = Counter()  # Events that found their impression, by kind. It is not saved.
         self._time, self._catalog, self._counts, self._is_first_delivery = time, catalog, counts, is_first_delivery
         # An impression at or before a cutoff has reached that level of exposure, and the sinks have been told so.
@@ -76,13 +77,19 @@ class Join:
         self._cutoffs = _NO_CUTOFFS
         self._unsaved_impressions, self._unsaved_flags = UnsavedRows(takes_checkpoints), UnsavedRows(takes_checkpoints)
 
+    def add_sinks(self, *sinks: OutcomeSink) -> None:
+        """Give each sink its kinds of outcome from now on. Sinks hear of an outcome in the order they were added."""
+        for sink in sinks:
+            for kind in sink.kinds:
+                self._sinks[kind].append(sink)
+
     def open(self, impressions: Arrays) -> None:
         """Add new impressions, which have the columns of `impressions.COLUMNS`, and wait for their events."""
         table, first = self.impressions, len(self.impressions)
         if table.append(impressions) <= max(self._cutoffs.tolist()):
             self._age(_NO_CUTOFFS, self._cutoffs, first)
         self._unsaved_impressions.add(impressions)
-        rows = np.arange(first, len(table))
+        rows = np.arange(first, first + len(impressions["key"]))
         self._emit(Outcomes(OutcomeKind.DECIDED, table, rows))
         self._emit(Outcomes(OutcomeKind.SHOWN, table, rows[table.has(RENDERED, rows)] if table.uses_renders else rows))
         for kind, pending in self.pending.items():
@@ -159,7 +166,7 @@ class Join:
 
     def _emit(self, outcomes: Outcomes) -> None:
         if len(outcomes.rows):
-            for sink in self.sinks:
+            for sink in self._sinks[outcomes.kind]:
                 sink.apply(outcomes)
 
     def _accept(self, kind: EventKind, events: Arrays, rows: Array) -> Array:

@@ -36,10 +36,7 @@ class PendingEvents:
     def __init__(self) -> None:
         self._rows = KeyedFifo({**_COLUMNS, "waiting": np.bool_})
         self.waiting = 0
-
-    def __len__(self) -> int:
-        """Return the rows in memory. A claimed event keeps its row until it is released."""
-        return len(self._rows)
+        self.size = 0  # The rows in memory. A claimed event keeps its row until it is released.
 
     def hold(self, events: Arrays) -> None:
         self._rows.append(len(events["key"]), {**events, "waiting": True})
@@ -77,3 +74,4 @@ class PendingEvents:
     def _drop(self, count: int) -> None:
         self.waiting -= int(np.count_nonzero(self._rows["waiting"][:count]))
         self._rows.drop_first(count)
+        self.size = len(self._rows)

@@ -10,7 +10,7 @@ from stream_bandit import limits
 from stream_bandit.columns.fifo import take
 from stream_bandit.columns.kernel import Array, Arrays, resized
 from stream_bandit.columns.key_index import KeyIndex
-from stream_bandit.engine.batches import NO_AD, DecisionRows, Reason, Requests
+from stream_bandit.engine.batches import NO_AD, REASON_NAMES, DecisionRows, Requests
 from stream_bandit.engine.event_time import EventTime
 from stream_bandit.engine.join.impressions import RETRY_MS
 from stream_bandit.engine.state import State, Table, UnsavedRows
@@ -32,12 +32,11 @@ class RequestCounter:
             repeats_unserved = (rows >= 0) & (np.abs(self._time[rows] - requests.time) <= RETRY_MS)
             is_retry = repeats_unserved if is_retry is None else is_retry | repeats_unserved
         first_answers = decisions.reason if is_retry is None else decisions.reason[~is_retry]
-        reasons = np.bincount(first_answers, minlength=len(Reason)).tolist()
+        *_, no_eligible_ad, stale = np.bincount(first_answers, minlength=len(REASON_NAMES)).tolist()
         self._counts["requests"] += len(first_answers)
         self._counts["retries"] += len(decisions.reason) - len(first_answers)
-        self._counts["no_eligible_ad"] += reasons[Reason.no_eligible_ad]
-        self._counts["stale"] += reasons[Reason.stale]
-        if reasons[Reason.no_eligible_ad] or reasons[Reason.stale]:
+        if no_eligible_ad or stale:
+            self._counts.update(no_eligible_ad=no_eligible_ad, stale=stale)
             rows = decisions.ad == NO_AD if is_retry is None else (decisions.ad == NO_AD) & ~is_retry
             unserved = {"key": requests.key[rows], "time": requests.time[rows], "shard": requests.shard[rows]}
             self._add(unserved)

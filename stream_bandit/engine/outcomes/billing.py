@@ -7,6 +7,7 @@ to the time of its request.
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -30,6 +31,8 @@ AT_STAKE = 5  # The cpc cost if every decision were clicked.
 EXPOSED = 6  # The part of AT_STAKE whose clicks should have arrived by now.
 ACCOUNTS = "limits"  # The tally of all-time sums.
 _WIDTH = DAY_SPEND.width
+# The column of the books that each kind of outcome adds to, and the count of those that the floor chose.
+_BOOKED = {OutcomeKind.SHOWN: (IMPRESSIONS, "floor_impressions"), OutcomeKind.CLICKED: (CLICKS, "floor_clicks")}
 
 
 def account_sums(ledger: Ledger, accounts: Array, days: Sequence[int], hours: Sequence[int] = ()) -> Array:
@@ -75,18 +78,18 @@ def _sum_by_account(
 
 
 class Billing:
+    kinds: ClassVar[tuple[OutcomeKind, ...]] = tuple(OutcomeKind)
+
     def __init__(self, catalog: Catalog, ledger: Ledger, counts: Counter[str], calendar: Calendar) -> None:
         self._catalog, self._ledger, self._counts, self._calendar = catalog, ledger, counts, calendar
 
     def apply(self, outcomes: Outcomes) -> None:
         if outcomes.is_correction:
             return
-        if outcomes.kind is OutcomeKind.SHOWN:
-            self._book(outcomes, IMPRESSIONS, "floor_impressions")
-        elif outcomes.kind is OutcomeKind.CLICKED:
-            self._book(outcomes, CLICKS, "floor_clicks")
+        if outcomes.kind in _BOOKED:
+            self._book(outcomes, *_BOOKED[outcomes.kind])
         # The books alone are enough for a free impression that has no campaign and needs no render.
-        if outcomes.impressions.uses_renders or len(self._catalog.prices) > 1:
+        if outcomes.impressions.uses_renders or self._catalog.prices.has_any:
             awaits_render = outcomes.impressions.has(AWAITS_RENDER, outcomes.rows)
             has_account = awaits_render | (outcomes.column("price") > 0)
             if has_account.all():

@@ -1,7 +1,7 @@
 """Turns outcomes into evidence for the policy: a try for each ad shown, its click, and its exposure as it ages."""
 
 from collections.abc import Callable
-from typing import Final
+from typing import ClassVar, Final
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _FEEDBACK_ROWS = 65_536  # This bounds the temporary arrays when a whole window 
 
 class Learner:
     scope: Final = "per_worker"
+    kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.SHOWN, OutcomeKind.CLICKED, OutcomeKind.AGED)
 
     def __init__(
         self, policy: str, join: Join, catalog: Catalog, ledger: Ledger, on_feedback: Callable[[int, int], None]
@@ -33,8 +34,6 @@ class Learner:
         self._buffered_tries: list[Array] = []
 
     def apply(self, outcomes: Outcomes) -> None:
-        if outcomes.kind is OutcomeKind.DECIDED or outcomes.kind is OutcomeKind.LAPSED:
-            return
         kind, _, rows, sign, exposure, _, is_correction = self.learnable(outcomes)
         if kind is OutcomeKind.SHOWN and not is_correction:
             self._buffered_tries.append(rows)
@@ -47,7 +46,7 @@ class Learner:
 
     def learnable(self, outcomes: Outcomes) -> Outcomes:
         """Leave out the impressions that have not been displayed, and those that lie in a gap."""
-        if outcomes.kind is OutcomeKind.AGED and self._impressions.uses_renders:
+        if self._impressions.uses_renders and outcomes.kind is OutcomeKind.AGED:
             outcomes = outcomes.where(self._impressions.has(RENDERED, outcomes.rows))
         if self._gaps and not outcomes.is_correction:
             outcomes = outcomes.where(~self._gaps.contain(outcomes.column("time")))

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import asdict, dataclass
-from typing import Final
+from typing import ClassVar, Final
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class TrackerWatch:
     """It counts the clicks that the ads shown should have earned, not seconds, so a quiet spell is no outage."""
 
     scope: Final = "snapshot_only"
+    kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.DECIDED, OutcomeKind.CLICKED)
 
     def __init__(self, time: EventTime, join: Join, ledger: Ledger) -> None:
         self._time, self._join, self._ledger = time, join, ledger
@@ -52,7 +53,7 @@ class TrackerWatch:
         if outcomes.kind is OutcomeKind.DECIDED:
             self._counts.new_impressions += len(outcomes.rows)
             self._counts.last_decided_at = self._time.now
-        elif outcomes.kind is OutcomeKind.CLICKED and outcomes.event_time is not None:
+        elif outcomes.event_time is not None:  # A correction has none, and is no new click.
             self._counts.new_clicks += len(outcomes.rows)
             if self._join.gaps.in_outage:
                 self._resume(int(outcomes.event_time.min()))

@@ -133,19 +133,22 @@ class Selector:
     def draw(self, requests: Requests, features: Ragged, held_back: HeldBack | None = None) -> DecisionRows:
         """Draw an ad for each request. Nothing is counted yet, so a caller may discard draws."""
         choices = self.choice_set(requests, features, held_back)
-        parts = [(block.requests, choices.draw(block, self._rng)) for block in choices.blocks]
-        drawn, propensity, reason = parts[0][1]
-        if len(parts) > 1:
-            drawn, propensity, reason = (np.empty(len(requests), column.dtype) for column in parts[0][1])
-            for rows, part in parts:
-                drawn[rows], propensity[rows], reason[rows] = part
-        return DecisionRows.one_each(self._active.ad_index.take(drawn), propensity, reason, self._catalog.ids)
+        decisions = None
+        for block in choices.blocks:
+            drawn, propensity, reason = choices.draw(block, self._rng)
+            part = DecisionRows.one_each(self._active.ad_index.take(drawn), propensity, reason, self._catalog.ids)
+            if len(drawn) == len(requests.key):
+                return part
+            decisions = decisions or self.no_ads(len(requests), Reason.no_eligible_ad)
+            decisions.put(block.requests, part)
+        assert decisions is not None
+        return decisions
 
     def no_ads(self, requests: int, reason: Reason) -> DecisionRows:
         """Return empty decisions for so many requests, with every column that `put` may later fill."""
         catalog = self._catalog
         # A retry repeats its first price, even if no ad in the catalog has one any longer.
-        price = np.zeros(requests if catalog.with_rules or len(catalog.prices) > 1 else 0, np.uint32)
+        price = np.zeros(requests if catalog.with_rules or catalog.prices.has_any else 0, np.uint32)
         held_back = np.full(requests if catalog.with_rules else 0, "", object)
         ad, reasons = np.full(requests, NO_AD, np.int32), np.full(requests, reason.value, np.int8)
         return DecisionRows.one_each(ad, np.zeros(requests), reasons, catalog.ids, catalog.prices, price, held_back)
