@@ -57,6 +57,10 @@ class BackgroundCall(Generic[_Result]):
         """Start a call. The result of an earlier call that was not collected is dropped."""
         self._future = self._executor.submit(function, *arguments)
 
+    def discard(self) -> None:
+        """Stop waiting for the call. It runs on, and its result is dropped."""
+        self._future = None
+
     def collect(self, timeout_s: float | None = None) -> _Result:
         """Wait for the call, and return or raise what it did. If the wait times out, the call stays uncollected."""
         assert self._future is not None

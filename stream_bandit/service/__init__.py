@@ -1,1 +1,1 @@
-"""The worker: its loop, shard ownership, recovery and monitoring."""
+"""The worker: its loop, shard ownership, recovery and monitoring. Start reading at `worker.py`."""

@@ -14,11 +14,11 @@ from stream_bandit.wire import Codec, to_dicts
 class AdChange(NamedTuple):
     offset: int
     ad_id: str
-    ad: Ad | None  # None removes the ad
+    ad: Ad | None  # None removes the ad.
 
 
 def changes_in(messages: Messages, codec: Codec) -> tuple[dict[int, AdChange], list[tuple[int, str]]]:
-    """The changes by row, in order; and the rows that cannot be used, with their causes."""
+    """Return the changes by row, in order, and the rows that cannot be used, with their causes."""
     decoded = codec.decode("ad", messages.values)
     records = dict(zip(decoded.rows.tolist(), to_dicts(decoded.records), strict=True))
     changes, rejected = {}, list(decoded.rejected)
@@ -42,13 +42,13 @@ def _removed_id(key: bytes | None) -> str:
 
 
 class CatalogFeed(Feed):
-    """Every worker applies the topic. The owner of shard 0 also checkpoints it, and sets bad records aside."""
+    """Applies the topic to the engine. Only the owner of shard 0 also checkpoints it and sends its dead letters."""
 
     def __init__(self, reader: Reader, core: Core, codec: Codec, outbox: Outbox, batch_size: int) -> None:
         super().__init__(reader, self._apply, batch_size)
         self._core, self._codec, self._outbox = core, codec, outbox
-        self.applied = 0
-        self.unsaved: dict[str, dict[str, Any] | None] | None = None  # None without shard 0
+        self.applied = 0  # The engine has every change before this offset.
+        self.unsaved: dict[str, dict[str, Any] | None] | None = None  # This is None unless shard 0 is owned.
 
     def _apply(self, messages: Messages) -> None:
         by_row, rejected = changes_in(messages, self._codec)

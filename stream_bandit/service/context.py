@@ -14,7 +14,10 @@ from stream_bandit.timing import Clock
 
 
 class ModelChanges:
-    """Remembers the rollbacks and warm starts that this worker has seen in the database."""
+    """Remembers the rollbacks and warm starts seen in the database, and reports any that it loses.
+
+    They are the only state that cannot be rebuilt from Kafka.
+    """
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor

@@ -23,82 +23,85 @@ def role_of(kind: EventKind) -> Role:
     return cast(Role, f"{kind.name}s")
 
 
-class Claims:
-    """Which events each shard has counted.
+class CountedEvents:
+    """Remembers which events each shard has counted.
 
-    A worker reads from where its furthest-behind shard needs, so the others are offered events again. A shard has
-    counted all that come before its resume offsets, and the later ones that it has claimed.
+    A worker reads from where its furthest-behind shard needs, so the other shards see some events again. A shard has
+    counted all the events before its resume offsets, and the later ones whose receipts are kept here.
     """
 
     def __init__(self, shards: dict[int, EventOffsets]) -> None:
         # The spare column of zeros stands for partitions that are added later.
         partitions = max((len(offsets.resume) for offsets in shards.values()), default=0)
         self._resume = np.zeros((max(shards, default=0) + 1, partitions + 1), np.int64)
-        self._claims: list[Arrays] = [{"receipt": np.empty(0, np.int64), "shard": np.empty(0, np.int16)}]
+        self._added: list[Arrays] = [{"receipt": np.empty(0, np.int64), "shard": np.empty(0, np.int16)}]
         for shard, offsets in shards.items():
             self._resume[shard, : len(offsets.resume)] = offsets.resume
-            self._claims.append({"receipt": offsets.claimed, "shard": np.full(len(offsets.claimed), shard, np.int16)})
-        self._claimed_before = KeyIndex(_identities(**concatenate(self._claims)))
+            self._added.append({"receipt": offsets.claimed, "shard": np.full(len(offsets.claimed), shard, np.int16)})
+        self._counted_before = KeyIndex(_identities(**concatenate(self._added)))
 
-    def claim(self, receipts: Array, shards: Array) -> Array:
-        """Claim these events for their impressions' shards, and return which of them had not been counted."""
+    def add(self, receipts: Array, shards: Array) -> Array:
+        """Note these events as counted by their impressions' shards, and return a mask of those that are new."""
         partitions, offsets = places_of(receipts)
         is_new: Array = offsets >= self._resume[shards, np.minimum(partitions, self._resume.shape[1] - 1)]
-        is_new &= self._claimed_before.find(_identities(receipts, shards)) < 0
-        self._claims.append({"receipt": receipts[is_new], "shard": shards[is_new]})
+        is_new &= self._counted_before.find(_identities(receipts, shards)) < 0
+        self._added.append({"receipt": receipts[is_new], "shard": shards[is_new]})
         return is_new
 
     def since(self, offsets: Array) -> Arrays:
-        """Return the "receipt" and "shard" of each claim at or after these offsets, and forget the earlier ones."""
-        claims = concatenate(self._claims)
-        partitions, claimed_offsets = places_of(claims["receipt"])
-        self._claims = [take(claims, claimed_offsets >= offsets[partitions])]
-        return self._claims[0]
+        """Return the "receipt" and "shard" of each event counted at or after these offsets, and forget the rest."""
+        counted = concatenate(self._added)
+        partitions, claimed_offsets = places_of(counted["receipt"])
+        self._added = [take(counted, claimed_offsets >= offsets[partitions])]
+        return self._added[0]
 
 
 class EventFeed(Feed):
-    """Every worker reads the whole topic, so the owner of shard 0 alone counts it and sets bad messages aside."""
+    """Passes one topic's events to the engine.
+
+    Every worker reads the whole topic, so only the owner of shard 0 counts its messages and sends its dead letters.
+    """
 
     def __init__(
         self, kind: EventKind, context: WorkerContext, core: Core, outbox: Outbox, counts: Counter[str]
     ) -> None:
-        self.kind, self.role, self.claims = kind, role_of(kind), Claims({})
+        self.kind, self.role, self.counted = kind, role_of(kind), CountedEvents({})
         super().__init__(context.broker.reader(self.role), self._observe, context.settings.batch_size)
         self._context, self._core, self._outbox, self._counts = context, core, outbox, counts
-        self._counted: list[int] | None = None  # How far the topic has been counted, if this worker counts it.
+        self._reported: list[int] | None = None  # The owner of shard 0 has counted the messages before these offsets.
 
     def start(self, positions: dict[int, Position]) -> None:
-        """Read from where the furthest behind of these shards needs."""
+        """Start reading at the lowest offsets that any of these shards needs."""
         shards = {shard: position.events[self.role] for shard, position in positions.items()}
-        self.claims = Claims(shards)
-        self._counted = list(shards[0].read) if 0 in shards else None
+        self.counted = CountedEvents(shards)
+        self._reported = list(shards[0].read) if 0 in shards else None
         self.assign(dict(enumerate(map(min, zip(*(offsets.resume for offsets in shards.values()), strict=True)))))
 
     def stop_counting(self) -> None:
-        self._counted = None
+        self._reported = None
 
-    def follow(self, topic: TopicOffsets) -> None:
+    def assign_new_partitions(self, topic: TopicOffsets) -> None:
         """Start reading any partitions that have been added."""
         if added := {p: start for p, start in enumerate(topic.starts) if p not in self.next_offsets}:
             self.assign(added)
 
     def record(self, positions: dict[int, Position]) -> None:
-        """Bring these shards' positions up to date."""
+        """Write the feed's progress into these shards' positions."""
         read = [self.next_offsets[partition] for partition in range(len(self.next_offsets))]
         resume = np.array(read)
         np.minimum.at(resume, *places_of(self._core.metrics().pending_receipts(self.kind)))
-        claims = self.claims.since(resume)
+        counted = self.counted.since(resume)
         for shard, position in positions.items():
-            saved, claimed = position.events[self.role], claims["receipt"][claims["shard"] == shard]
+            saved, claimed = position.events[self.role], counted["receipt"][counted["shard"] == shard]
             furthest = _furthest(saved.read, read), _furthest(saved.resume, resume.tolist())
             position.events[self.role] = EventOffsets(*furthest, claimed)
 
     def _observe(self, messages: Messages) -> None:
         clock = self._context.clock
         decoded, events = self._context.codec.events(self.kind.name, messages.values, clock.now_ms())
-        if self._counted is not None:
-            counted = np.array([*self._counted, 0])
-            is_new = messages.offsets >= counted[np.minimum(messages.partitions, len(self._counted))]
+        if self._reported is not None:
+            reported = np.array([*self._reported, 0])
+            is_new = messages.offsets >= reported[np.minimum(messages.partitions, len(self._reported))]
             rejected = [(row, cause) for row, cause in decoded.rejected if is_new[row]]
             usable = int(np.count_nonzero(is_new[decoded.rows]))
             self._counts[f"{self.role}_read"] += usable

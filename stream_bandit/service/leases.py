@@ -1,10 +1,13 @@
-"""When a worker needs a new lease on the ads' limits, and when it must give one up. Each checkpoint brings one."""
+"""Decides when a worker needs a new lease, and when it must give one up.
+
+A lease is the part of each ad's budget and impression limit that one worker may use. Each checkpoint brings a new one.
+"""
 
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import Core, LeaseClaim
 from stream_bandit.timing import Clock
 
-_PATIENCE_MS = 500  # Requests wait this long for a first lease. Then they go on without the limited ads.
+_FIRST_LEASE_WAIT_MS = 500  # Requests wait this long for a first lease. Then they go on without the limited ads.
 _REFILL_MS = 500
 _RETRY_MS = 50  # The first wait before asking again, while another worker has yet to hear of a limit.
 _AHEAD_MS = 3_600_000  # Tomorrow's budgets are leased this long before midnight.
@@ -12,7 +15,7 @@ _FROZEN_MS = 3000  # This is half the time after which the group gives a silent 
 
 
 class AwaitingLease(Exception):
-    """The batch should be offered again in a moment."""
+    """The batch must wait for a lease, and should be handled again in a moment."""
 
 
 class LeaseTimer:
@@ -29,7 +32,7 @@ class LeaseTimer:
         self._retry_ms = 0  # This is 0 unless the last grant had to leave some limit out.
 
     def require(self, times: Array) -> None:
-        """Raise if requests of these times would miss ads only because there is no lease at all for them yet."""
+        """Raise AwaitingLease if requests of these times would miss ads only because no lease covers them yet."""
         self._notice_freeze()
         if len(times) and self._core.lease_status(times.item(len(times) // 2)).is_missing:
             if self._waiting_since is None:
@@ -38,10 +41,10 @@ class LeaseTimer:
                 raise AwaitingLease
 
     def holds_requests(self) -> bool:
-        return self._waiting_since is not None and self._clock.elapsed_ms() - self._waiting_since < _PATIENCE_MS
+        return self._waiting_since is not None and self._clock.elapsed_ms() - self._waiting_since < _FIRST_LEASE_WAIT_MS
 
     def is_urgent(self) -> bool:
-        """Whether to checkpoint now. Call this at every step, since other workers wait for news of new limits."""
+        """Return whether to checkpoint now. Call this at every step, since other workers wait to hear of new limits."""
         self._notice_freeze()
         status, since = self._core.lease_status(), self._clock.elapsed_ms() - self._claimed_at
         if status.has_new_limits:
@@ -51,7 +54,7 @@ class LeaseTimer:
         return self._waiting_since is not None or (status.ran_out and since >= _REFILL_MS)
 
     def is_awaited(self) -> bool:
-        """Whether this worker or another waits for the next checkpoint, even if nothing else has changed."""
+        """Return whether this worker or another waits for the next checkpoint, even if nothing else has changed."""
         return self._core.lease_status().has_new_limits or self._waiting_since is not None or self._retry_ms > 0
 
     def times_to_lease(self) -> tuple[int, int]:
@@ -65,6 +68,7 @@ class LeaseTimer:
         self._claim, self._claimed_at = claim, self._clock.elapsed_ms()
 
     def granted(self, claim: LeaseClaim, grant: Arrays) -> None:
+        """Give the engine the lease that a stored checkpoint brought, unless its claim has been revoked since."""
         self._notice_freeze()
         if claim is self._claim:
             self._core.extend_lease(claim, grant)
@@ -73,6 +77,7 @@ class LeaseTimer:
                 self._waiting_since = None
 
     def _notice_freeze(self) -> None:
+        """Revoke the lease if the process was paused for long enough to have lost its shards."""
         # This goes by the wall clock, since the monotonic one stands still while a machine is suspended.
         before, self._awake_at = self._awake_at, self._clock.now_ms()
         if abs(self._awake_at - before) >= _FROZEN_MS and self._claim:

@@ -5,7 +5,7 @@ schema 7, which is the key that a schema registry's serializer writes.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from contextlib import suppress
 
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.store import Store, StoreUnavailable
-from stream_bandit.timing import Clock
+from stream_bandit.timing import BackgroundCall, Clock
 from stream_bandit.wire.avro.framing import CONFLUENT, CONFLUENT_BYTES, confluent_header
 
 _LOW_32 = 0xFFFFFFFF
@@ -78,7 +78,7 @@ def _partitions(hash_number: int, offsets: Array, data: Array, count: int) -> Ar
 
 
 def ids_to_key_by(records: pa.RecordBatch) -> pa.BinaryArray:
-    """Each request's user_id, or its request_id if it has no user_id or an empty one."""
+    """Return each request's user_id, or its request_id if it has no user_id or an empty one."""
     ids, users = records["request_id"], records["user_id"]
     if users.null_count < len(users):
         offsets = _offsets(users)
@@ -91,12 +91,12 @@ def ids_to_key_by(records: pa.RecordBatch) -> pa.BinaryArray:
 
 
 def _offsets(texts: pa.Array) -> Array:
-    """Where each value starts in the array's data buffer, and where the last one ends."""
+    """Return where each value starts in the array's data buffer, and where the last one ends."""
     return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
 
 
 def keys_for(partitioner: str, ids: pa.BinaryArray) -> pa.BinaryArray:
-    """The Kafka keys that a producer with this partitioner writes for these ids."""
+    """Return the Kafka keys that a producer with this partitioner writes for these ids."""
     _, _, schema_id = partitioner.partition("+")
     if not schema_id:
         return ids
@@ -114,7 +114,7 @@ def _avro_length(length: int) -> bytes:
 
 
 def partitions_for(partitioner: str, ids: pa.BinaryArray, count: int) -> Array:
-    """The partition, of `count`, in which a producer with this partitioner puts each id."""
+    """Return the partition, out of `count`, in which a producer with this partitioner puts each id."""
     keys = keys_for(partitioner, ids)
     offsets, data = _offsets(keys), np.frombuffer(keys.buffers()[2], np.uint8)
     # Numba would compile once more for buffers that happen to be writable.
@@ -132,20 +132,20 @@ class PartitionerAgreement:
     """
 
     def __init__(self, store: Store, executor: Executor, clock: Clock) -> None:
-        self._store, self._executor, self._clock = store, executor, clock
+        self._store, self._clock = store, clock
         self._candidates: list[str] = []
-        self._job: Future[list[str]] | None = None
+        self._call: BackgroundCall[list[str]] = BackgroundCall(executor)
         self._next_try_at = 0
 
     def refresh(self) -> None:
         """Start reading the stored candidates. This also stores them again if the database has lost them."""
-        self._job = self._executor.submit(self._store.narrow_partitioners, self._candidates)
+        self._call.start(self._store.narrow_partitioners, self._candidates)
 
     def place(
         self, ids: pa.BinaryArray, partitions: Array, keys: Callable[[], Sequence[bytes | None]], count: int
     ) -> tuple[str, Array]:
-        """The partitioner and each id's right partition. `partitions` and `keys` are those that the producers gave."""
-        if self._job is not None and self._job.done():
+        """Return the partitioner and each id's right partition. `partitions` and `keys` are what producers gave."""
+        if self._call.is_done:
             self._collect(0)
         while len(self._candidates) != 1:
             placed = {name: partitions_for(name, ids, count) for name in self._candidates}
@@ -159,7 +159,7 @@ class PartitionerAgreement:
         return self._candidates[0], partitions_for(self._candidates[0], ids, count)
 
     def _best_for(self, ids: pa.BinaryArray, partitions: Array, keys: Sequence[bytes | None], count: int) -> list[str]:
-        """The candidate that explains the most well-keyed requests, and those that place this batch as it does."""
+        """Return the candidate that explains the most well-keyed requests, and those that agree with it here."""
         names = self._candidates or [name + suffix for suffix in ("", *_key_schemas(keys)) for name in HASHES]
         placed, given = {name: partitions_for(name, ids, count) for name in names}, pa.array(keys, pa.binary())
 
@@ -173,22 +173,21 @@ class PartitionerAgreement:
     def _narrow(self, proposal: list[str]) -> bool:
         if self._clock.elapsed_ms() < self._next_try_at:
             return False
-        if self._job is None:
-            self._job = self._executor.submit(self._store.narrow_partitioners, proposal)
+        if self._call.is_idle:
+            self._call.start(self._store.narrow_partitioners, proposal)
         return self._collect(_DATABASE_WAIT_S)
 
     def _collect(self, timeout_s: float) -> bool:
-        assert self._job is not None
-        job, self._job = self._job, None
         with suppress(StoreUnavailable, TimeoutError):
-            self._candidates = job.result(timeout_s)
+            self._candidates = self._call.collect(timeout_s)
             return True
+        self._call.discard()
         if timeout_s:
             self._next_try_at = self._clock.elapsed_ms() + _RETRY_MS
         return False
 
 
 def _key_schemas(keys: Sequence[bytes | None]) -> list[str]:
-    """A suffix such as "+7" for each of the first few schemas whose header starts one of these keys."""
+    """Return a suffix such as "+7" for each of the first few schemas whose header starts one of these keys."""
     headers = dict.fromkeys(key[1:CONFLUENT_BYTES] for key in keys if key and key.startswith(CONFLUENT))
     return [f"+{int.from_bytes(header)}" for header in list(headers)[:_MOST_KEY_SCHEMAS]]

@@ -20,7 +20,7 @@ from stream_bandit.service.partitioners import PartitionerAgreement, ids_to_key_
 from stream_bandit.service.position import Position
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store
-from stream_bandit.timing import Clock
+from stream_bandit.timing import Clock, Throttle
 
 log = structlog.get_logger()
 
@@ -37,14 +37,14 @@ class Origin(NamedTuple):
     offset: int
     timestamp: int
     route: str  # the original's partition, the partition count and the partitioner, as in "2/4/murmur2"
-    prefix: str  # of the deployment that forwarded it
+    prefix: str  # The prefix of the deployment that forwarded it.
 
     def header(self) -> tuple[str, bytes]:
         return HEADER, f"{self.offset} {self.timestamp} {self.route} {self.prefix}".encode()
 
 
 def origins_of(messages: Messages) -> dict[int, Origin]:
-    """The origin of each message that is a forwarded copy, by row."""
+    """Return the origin of each message that is a forwarded copy, by row."""
     all_headers, origins = messages.all_headers(), {}
     if any(all_headers):
         for row, headers in enumerate(all_headers):
@@ -56,11 +56,11 @@ def origins_of(messages: Messages) -> dict[int, Origin]:
 
 class Routed(NamedTuple):
     forwarded: Array  # a mask of the requests that another shard will answer
-    stranded: int  # how many belong on another shard but could not be sent there
+    not_forwarded: int  # how many belong on another shard but could not be sent there
 
 
 class Router:
-    """One for each worker, so that a rebuild remembers the partitioner and whether Kafka takes forwards."""
+    """Forwards misplaced requests. It outlives sessions, to remember the partitioner and whether Kafka takes copies."""
 
     def __init__(
         self, settings: Settings, broker: Broker, clock: Clock, monitor: Monitor, store: Store, executor: Executor
@@ -69,32 +69,33 @@ class Router:
         self._agreement = PartitionerAgreement(store, executor, clock)
         self._has_tried_writing = False
         self._refusal = ""
-        self._next_write_at = self._next_log_at = 0
+        self._next_write_at = 0
+        self._log_throttle = Throttle(_LOG_EVERY_MS)
 
     def refresh(self) -> None:
-        """Call this on building new state: the database has just answered, and it may not when requests come."""
+        """Read the agreed partitioner ahead of need. The database has just answered, and may not when requests come."""
         if self._settings.partitioner == "auto":
             self._agreement.refresh()
 
-    def surplus_copies(
+    def repeated_copies(
         self, messages: Messages, origins: dict[int, Origin], positions: dict[int, Position]
     ) -> list[int]:
-        """The rows of the copies that must not be answered. The others are noted in their shards' positions.
+        """Return the rows of the copies that must not be answered, and note the others in their shards' positions.
 
         After a crash, the requests since the last checkpoint are forwarded again. Copies arrive in order on each
         route, so one is a repeat unless it is past the last that was taken. The timestamp tells a repeat from a
         request whose offset was used before, in a topic that has been created again.
         """
-        surplus = []
+        repeats = []
         for row, origin in origins.items():
             taken = positions[int(messages.partitions[row])].forwards
             offset, timestamp = taken.get(origin.route, (-1, -1))
             # Another deployment that reads this topic makes its own copies.
             if origin.prefix != self._settings.prefix or (origin.offset <= offset and origin.timestamp <= timestamp):
-                surplus.append(row)
+                repeats.append(row)
             else:
                 taken[origin.route] = np.array([origin.offset, max(origin.timestamp, timestamp)])
-        return surplus
+        return repeats
 
     def route(
         self,
@@ -105,7 +106,7 @@ class Router:
         topics: dict[Role, TopicOffsets],
         outbox: Outbox,
     ) -> Routed | None:
-        """Forward the records that are on the wrong partition, if any are. `rows` are their places in `messages`."""
+        """Forward the records that are on the wrong partition, if any are. `rows` are their rows in `messages`."""
         partitioner, count = str(self._settings.partitioner), len(topics["requests"].ends)
         if partitioner == "off" or count == 1 or not len(rows):
             return None
@@ -144,10 +145,10 @@ class Router:
         refused: list[int] = []
         is_waiting = True
 
-        def on_done(index: int, outcome: int | Refusal) -> None:
-            if isinstance(outcome, Refusal):
+        def on_done(index: int, result: int | Refusal) -> None:
+            if isinstance(result, Refusal):
                 self._has_tried_writing, self._next_write_at = False, self._clock.elapsed_ms() + _RETRY_MS
-                self._refusal = f"Kafka refused a request for {self._settings.topic('requests')}: {outcome.reason}"
+                self._refusal = f"Kafka refused a request for {self._settings.topic('requests')}: {result.reason}"
                 self._monitor.failing("forwards", self._refusal)
                 if is_waiting:
                     refused.append(index)
@@ -169,7 +170,6 @@ class Router:
         return refused
 
     def _report_forwarding(self, partitioner: str) -> None:
-        if (now := self._clock.elapsed_ms()) >= self._next_log_at:
-            self._next_log_at = now + _LOG_EVERY_MS
+        if self._log_throttle.allows(self._clock.elapsed_ms()):
             advice = "To save this step, key requests by user_id, else request_id, with this partitioner."
             log.info("requests_forwarded", partitioner=partitioner, advice=advice)

@@ -55,13 +55,14 @@ def serve(settings: Settings, stop: threading.Event) -> None:
 
 
 def warm_up(settings: Settings, rules: bool = True) -> None:
+    """Compile the numeric loops before taking shards. On a first start that takes longer than requests can wait."""
     partitions_for("murmur2", pa.array([b"someone"]), 2)
-    _play(settings, _PLAIN_AD)
+    _exercise(settings, _PLAIN_AD)
     if rules:
-        _play(settings, _RULED_AD, user_id="someone", numbers={"age": 1.0}, exclude=["c"])
+        _exercise(settings, _RULED_AD, user_id="someone", numbers={"age": 1.0}, exclude=["c"])
 
 
-def _play(settings: Settings, ad: dict[str, Any], **request: Any) -> None:
+def _exercise(settings: Settings, ad: dict[str, Any], **request: Any) -> None:
     engine = Engine(settings.policy, window_s=1, seed=0)
     engine.upsert_ads({**ad, "ad_id": ad_id} for ad_id in "abc")
     for round_ in range(3):

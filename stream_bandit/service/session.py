@@ -13,51 +13,52 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import BEFORE_TIME, EVENT_KINDS, Core, EventKind, Options
 from stream_bandit.kafka.broker import Messages, TopicOffsets
 from stream_bandit.kafka.feed import Feed
-from stream_bandit.service.answered import Answered
 from stream_bandit.service.catalog import CatalogFeed
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.events import EventFeed, role_of
 from stream_bandit.service.leases import AwaitingLease, LeaseTimer
 from stream_bandit.service.outbox import Outbox
-from stream_bandit.service.position import Position
+from stream_bandit.service.position import AnsweredRequests, Position
 from stream_bandit.service.requests import Responder
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
 from stream_bandit.store import EvidenceDelta, LastSeen, LogEntry
 
-_ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are heard only between steps.
+_ACKNOWLEDGEMENT_S = 0.001  # Replies wait for acknowledgements, which are handled only between steps.
 _LEASE_WAIT_S = 0.002
-_EVENTS_EVERY_MS = 25  # between small batches of requests: a read of one click costs about as much as of hundreds
+_EVENTS_EVERY_MS = 25  # Small batches share a read of the events, as one click costs as much to read as hundreds.
 _BUSY_MS = 1000  # For this long after a request, more are expected.
 _UNBLOCK_EVERY_MS = 250
 
 
-class _Blockage(NamedTuple):
+class _RegistryWait(NamedTuple):
     cause: wire.RegistryUnavailable
     retry_at: int
 
 
 class Session:
+    """Feeds the engine from the topics: the catalog and events first, then the requests."""
+
     def __init__(self, context: WorkerContext, owner: str, server: str, seed: int | None) -> None:
         settings, broker, codec, clock = context.settings, context.broker, context.codec, context.clock
         self.context, self._owner = context, owner
-        self.server = server  # the identity of the database server, with which leases are stamped
+        self.server = server  # Leases are stamped with this identity of the database server.
         options = {name: getattr(settings, name) for name in Options.model_fields}
         self.core = core = Core(Options(**{**options, "seed": seed}), self._is_first_delivery)
         self.metrics = core.metrics()
         self.counts: Counter[str] = Counter()  # What the engine does not count, such as dead letters.
         self.outbox = Outbox(settings, broker, self.counts, context.monitor)
-        self.answered = Answered()
+        self.answered = AnsweredRequests()
         self.leases = LeaseTimer(core, clock)
         self._responder = Responder(context, core, self.outbox, self.answered, self.leases, self.counts)
-        self.epochs: dict[int, int] = {}
-        self.checkpoints: dict[int, str | None] = {}  # the token of each shard's last stored checkpoint
+        self.epochs: dict[int, int] = {}  # The keys are the shards that are being served.
+        self.checkpoints: dict[int, str | None] = {}  # The token of each shard's last stored checkpoint.
         self.positions: dict[int, Position] = {}
         self.topics: dict[Role, TopicOffsets] = {}
-        self.sole_writer_at = BEFORE_TIME  # when Kafka last showed that no other worker writes these shards' decisions
-        self.blocked: dict[Feed, _Blockage] = {}  # feeds whose next batch needs a schema that cannot be fetched
+        self.sole_writer_at = BEFORE_TIME  # When Kafka last showed that no other worker writes these decisions.
+        self.blocked: dict[Feed, _RegistryWait] = {}  # These feeds need a schema that cannot be fetched yet.
         self._evidence_seen = LogEntry()
-        self.doubt: str | None = None  # why this state must not be checkpointed
+        self.rebuild_cause: str | None = None  # Once this is set, the state must not be checkpointed.
         self._last_batch = 0
         self._answered_at = self._next_events_at = BEFORE_TIME
 
@@ -73,13 +74,13 @@ class Session:
         return {"catalog": self.catalog, **{feed.role: feed for feed in self.events}, "requests": self.requests}
 
     def step(self, wait_s: float) -> None:
-        """Answer one batch of requests, waiting up to so long for it."""
+        """Read any new ads and events, then answer one batch of requests. This waits up to `wait_s` for requests."""
         now, size = self.context.clock.elapsed_ms(), self.context.settings.batch_size
         if not 0 < self._last_batch < size or now >= self._next_events_at:
             drained = self._read_events(now, size)
             self._next_events_at, wait_s = (now + _EVENTS_EVERY_MS, wait_s) if drained else (now, 0)
         self._last_batch = 0
-        if self.outbox.followers:
+        if self.outbox.has_waiting_actions():
             wait_s = min(wait_s, _ACKNOWLEDGEMENT_S)
         if self.leases.holds_requests():
             self.context.broker.poll(_LEASE_WAIT_S)
@@ -104,23 +105,23 @@ class Session:
         try:
             return feed.handle_batch(wait_s)
         except wire.RegistryUnavailable as error:
-            self.blocked[feed] = _Blockage(error, clock.elapsed_ms() + _UNBLOCK_EVERY_MS)
+            self.blocked[feed] = _RegistryWait(error, clock.elapsed_ms() + _UNBLOCK_EVERY_MS)
             return 0
 
     def _read_events(self, now: int, size: int) -> bool:
-        """Take in a batch of each topic but the requests, and say whether that was all there was."""
+        """Handle a batch of ads and of each kind of event, move the watermark, and return whether no events wait."""
         self._handle_batch(self.catalog)
         drained = True
         for feed in self.events:
-            # Events that are held because their requests are behind must not push each other out.
+            # While requests lag, reading more events would push earlier pending events out of memory.
             crowded = self.metrics.pending_events(feed.kind)[1] + size > limits.MAX_PENDING_EVENTS
             paused = crowded and not self.watermark.requests_are_current(now)
             drained &= not paused and self._handle_batch(feed) < size
         self.watermark.advance(now, drained and self.blocked.keys().isdisjoint(self.events))
         return drained
 
-    def follow(self, topics: dict[Role, TopicOffsets], asked_at: int) -> str | None:
-        """Take in a survey of the topics. If one has lost this worker's place, say which."""
+    def note_offsets(self, topics: dict[Role, TopicOffsets], asked_at: int) -> str | None:
+        """Take in the topics' latest offsets. If a topic has lost the offsets being read, return the cause."""
         for role, topic in topics.items():
             feed = self.feeds.get(role)
             if topic.was_recreated_since(self.topics[role].topic_id) or (feed is not None and feed.out_of_range):
@@ -133,22 +134,23 @@ class Session:
         else:
             self.sole_writer_at = asked_at
         for feed in self.events:
-            feed.follow(topics[feed.role])
+            feed.assign_new_partitions(topics[feed.role])
         now = self.context.clock.elapsed_ms()
-        self.watermark.surveyed(asked_at, topics, now)
+        self.watermark.note_offsets(asked_at, topics, now)
         return None
 
-    def learn(self, news: EvidenceDelta) -> None:
+    def add_evidence(self, delta: EvidenceDelta) -> None:
         """Add what other workers have observed."""
-        self.core.add_evidence(news.parts, news.complete)
-        self._evidence_seen = news.latest
-        self.context.model_changes.note(news.model_changes)
+        self.core.add_evidence(delta.parts, delta.complete)
+        self._evidence_seen = delta.latest
+        self.context.model_changes.note(delta.model_changes)
 
     def last_seen(self) -> LastSeen:
+        """Return what the database must still hold for this session to be valid."""
         return LastSeen(self._owner, dict(self.epochs), dict(self.checkpoints), self._evidence_seen, self.server)
 
     def record_positions(self) -> None:
-        """Bring each shard's position up to what has been handled."""
+        """Update each shard's position to what has been handled."""
         answered = self.answered.by_shard(self.requests.next_offsets)
         for feed in self.events:
             feed.record(self.positions)
@@ -159,13 +161,14 @@ class Session:
             position.answered = answered[shard]
 
     def release(self, shards: Collection[int]) -> None:
+        """Stop serving these shards, and forget their state."""
         self.requests.unassign(shards)
         for owned in (self.epochs, self.checkpoints, self.positions, self.outbox.next_offsets):
             for shard in shards:
                 owned.pop(shard, None)
         self.answered.by_shard(self.requests.next_offsets)
         self.core.drop_shards(kept=self.epochs.keys())
-        if 0 in shards:
+        if 0 in shards:  # Its owner alone stores the catalog and counts the events that are read.
             self.catalog.unsaved = None
             for feed in self.events:
                 feed.stop_counting()
@@ -175,7 +178,8 @@ class Session:
             feed.close()
 
     def _is_first_delivery(self, kind: EventKind, receipts: Array, shards: Array) -> Array:
-        return next(feed for feed in self.events if feed.kind is kind).claims.claim(receipts, shards)
+        """Tell the engine which of these events their shards have not counted before."""
+        return next(feed for feed in self.events if feed.kind is kind).counted.add(receipts, shards)
 
     def _answer(self, messages: Messages) -> None:
         self._handle_batch(self.catalog)  # Ads may have changed during the wait for these requests.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stream_bandit.service.monitoring.alarms import KINDS
+from stream_bandit.service.monitoring.alarms import PARTS
 from tests.alarms import alarms, raised_and_cleared
 from tests.client import wait
 from tests.operations.site import Site, events
@@ -187,7 +187,7 @@ def test_an_outage_shorter_than_a_summary_period_is_logged_summarised_and_counte
     }
 
 
-@pytest.mark.parametrize("part", KINDS)
+@pytest.mark.parametrize("part", PARTS)
 def test_every_part_has_an_alarm_that_gives_the_reported_cause(logs, part):
     site = Site(workers=0)
     monitor = site.start().worker.monitor
@@ -196,7 +196,7 @@ def test_every_part_has_an_alarm_that_gives_the_reported_cause(logs, part):
     monitor.working(part)
     site.run()
 
-    assert raised_and_cleared(logs, KINDS[part].alarm)
+    assert raised_and_cleared(logs, PARTS[part].alarm)
     assert events(logs, "alarm_raised")[0]["detail"] == "Some reason."
 
 

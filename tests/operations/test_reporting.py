@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from stream_bandit import StreamBanditError
 from stream_bandit.engine import lift
 from stream_bandit.service.monitoring.alarms import ADVICE
-from stream_bandit.service.monitoring.endpoints import Endpoints, metrics_of
+from stream_bandit.service.monitoring.endpoints import Endpoints, prometheus_metrics
 from stream_bandit.service.monitoring.snapshot import MetricsSnapshot
 from tests.operations.site import Site, events
 
@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 METRIC_NAMES = {
     name
-    for metric in metrics_of(MetricsSnapshot(0), (), dict.fromkeys(ADVICE, 0))
+    for metric in prometheus_metrics(MetricsSnapshot(0), (), dict.fromkeys(ADVICE, 0))
     for name in [sample.name for sample in metric.samples] or [metric.name]
 }
 

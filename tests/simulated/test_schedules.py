@@ -49,7 +49,7 @@ def test_schedules_catch_a_checkpoint_stored_on_top_of_a_lost_one(monkeypatch):
 
 
 def test_schedules_catch_a_checkpoint_ahead_of_its_decisions(monkeypatch):
-    monkeypatch.setattr(Outbox, "has_delivered", lambda self, ticket: self.fault is None)
+    monkeypatch.setattr(Outbox, "has_delivered", lambda self, mark: self.fault is None)
 
     with pytest.raises((AssertionError, OffsetsLost), match="Failing seed"):
         run_until_one_fails()

@@ -1,1 +1,1 @@
-"""Storing a session's state in the database, and taking over shards from it."""
+"""Stores a session's state in the database, and takes over shards from what is stored."""

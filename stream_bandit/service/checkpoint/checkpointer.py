@@ -1,19 +1,20 @@
-"""Stores a session's checkpoints, one at a time. The steps are numbered as in docs/recovery.md.
+"""Stores a session's checkpoints, one at a time. Each takes five steps:
 
 1. Capture what has changed, on the serving thread.
 2. Wait until Kafka has acknowledged every write up to that point.
 3. Store it in one transaction, on another thread.
-4. Take in the other workers' evidence, and the lease that was granted.
+4. Apply the other workers' evidence, and the lease that was granted.
 5. Commit the request offsets to Kafka, for lag dashboards.
 """
 
 from collections import Counter
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from typing import NamedTuple
 from uuid import uuid4
 
 from stream_bandit.service.session import Session
 from stream_bandit.store import Checkpoint, EvidenceDelta, LastSeen, ShardCheckpoint, Store, StoreUnavailable
+from stream_bandit.timing import BackgroundCall
 
 _RETRY_MS = 1000
 _LONGEST_SILENCE_MS = 30_000  # An idle worker still shows in `status` that it is alive.
@@ -22,33 +23,36 @@ _LONGEST_SILENCE_MS = 30_000  # An idle worker still shows in `status` that it i
 class PendingCheckpoint(NamedTuple):
     checkpoint: Checkpoint
     seen: LastSeen  # What the database must still hold for this checkpoint to follow on from it.
-    ticket: int  # It may be stored once the outbox has delivered this.
+    outbox_mark: int  # The checkpoint may be stored once the outbox has delivered everything up to here.
     is_empty: bool
 
 
 class Checkpointer:
     def __init__(self, session: Session, store: Store, executor: Executor) -> None:
-        self._session, self._store, self._executor = session, store, executor
+        self._session, self._store = session, store
         self._clock = session.context.clock
         self._pending: PendingCheckpoint | None = None
-        self._job: Future[EvidenceDelta] | None = None
+        self._call: BackgroundCall[EvidenceDelta] = BackgroundCall(executor)
         self._saved_counts: Counter[str] = Counter()
         self._due_at = 0
         self._stored_at: int | None = None
-        self._new_server: tuple[str, int] | None = None  # its identity, and when this worker first heard of it
+        self._new_server: tuple[str, int] | None = None  # Its identity, and when this worker first saw it.
 
-    def hurry(self) -> None:
+    def store_soon(self) -> None:
         """Store the next checkpoint now, even if nothing has changed."""
         self._due_at, self._stored_at = 0, None
 
     def step(self) -> None:
-        """Raises Fenced if a shard has a new owner, and Rewound if the database has lost commits."""
-        if self._job is not None and self._job.done():
+        """Move the current checkpoint on, or start one that is due. This never waits.
+
+        Raises Fenced if a shard has a new owner, and Rewound if the database has lost commits.
+        """
+        if self._call.is_done:
             self._finish()
         self._accept_new_server()
         now = self._clock.elapsed_ms()
         urgent = self._session.leases.is_urgent() and self._pending is None
-        if self._job is None and (now >= self._due_at or urgent) and not self._session.doubt:
+        if self._call.is_idle and (now >= self._due_at or urgent) and not self._session.rebuild_cause:
             if self._pending is None:
                 self._pending = self._capture()
                 if self._pending.is_empty and now - (self._stored_at or -_LONGEST_SILENCE_MS) < _LONGEST_SILENCE_MS:
@@ -57,9 +61,9 @@ class Checkpointer:
             self._start()
 
     def store_now(self, timeout_s: float) -> bool:
-        """Store everything so far, and say whether that worked. If not, the caller must doubt the session."""
+        """Store everything so far, and return whether that worked. If not, the caller must rebuild the session."""
         try:
-            if self._job is not None:
+            if not self._call.is_idle:
                 self._finish(timeout_s)
             if self._pending is not None and not self._store_pending(timeout_s):
                 return False
@@ -69,23 +73,24 @@ class Checkpointer:
             return False
 
     def _accept_new_server(self) -> None:
-        """After a restart or failover of the database, no lease is granted until every worker has stamped its own anew.
+        """Start stamping leases with a new database server's identity, once that is safe.
 
-        The lost commits may include another worker's claim of these shards. So this worker first waits for a later
-        survey of Kafka to show that nobody else has written their decisions.
+        After a restart or failover, no lease is granted until every worker has done this. The lost commits may include
+        another worker's claim of these shards, so Kafka's offsets must first show that nobody else has written their
+        decisions.
         """
-        if self._new_server and self._job is None and self._pending is None:
+        if self._new_server and self._call.is_idle and self._pending is None:
             server, heard_at = self._new_server
             if self._session.sole_writer_at > heard_at:
                 self._session.server, self._new_server = server, None
-                self.hurry()
+                self.store_soon()
 
     def _store_pending(self, timeout_s: float) -> bool:
         self._session.context.broker.flush(timeout_s)
-        return not self._session.doubt and self._start() and self._finish(timeout_s)
+        return not self._session.rebuild_cause and self._start() and self._finish(timeout_s)
 
     def _capture(self) -> PendingCheckpoint:
-        """Step 1. This hands over all that is unsaved. Unless it is empty, store it or rebuild the session."""
+        """Step 1: take all that is unsaved. Unless the result is empty, store it or rebuild the session."""
         session, catalog, topics = self._session, self._session.catalog, self._session.topics
         session.record_positions()
         offsets, lag = session.requests.next_offsets, session.requests.lag(topics["requests"].ends)
@@ -105,39 +110,40 @@ class Checkpointer:
         token, time = uuid4().hex, self._clock.now_ms()
         checkpoint = Checkpoint(token, time, shards, changes, counts, changed_ads, catalog_position, shard_count)
         is_empty = changes.is_empty and not (counts or changed_ads or is_awaited or (claim and claim.differs))
-        return PendingCheckpoint(checkpoint, session.last_seen(), session.outbox.ticket(), is_empty)
+        return PendingCheckpoint(checkpoint, session.last_seen(), session.outbox.mark(), is_empty)
 
     def _start(self) -> bool:
-        """Steps 2 and 3. With nothing to store, this only asks for the other workers' evidence."""
+        """Steps 2 and 3: start storing if Kafka has acknowledged the writes, and return whether a call started.
+
+        With nothing to store, this only asks for the other workers' evidence.
+        """
         if (pending := self._pending) is None:
-            self._job = self._executor.submit(self._store.read_evidence, self._session.last_seen())
-        elif self._session.outbox.has_delivered(pending.ticket):
-            self._job = self._executor.submit(self._store.save, pending.checkpoint, pending.seen)
-        return self._job is not None
+            self._call.start(self._store.read_evidence, self._session.last_seen())
+        elif self._session.outbox.has_delivered(pending.outbox_mark):
+            self._call.start(self._store.save, pending.checkpoint, pending.seen)
+        return not self._call.is_idle
 
     def _finish(self, timeout_s: float | None = None) -> bool:
-        """Steps 4 and 5."""
-        assert self._job is not None
+        """Steps 4 and 5: apply the database's answer and commit the offsets. Return whether the database answered."""
         session, context = self._session, self._session.context
-        self._job.exception(timeout_s)
-        job, self._job = self._job, None
-        now = self._clock.elapsed_ms()
         try:
-            news = job.result()
+            delta = self._call.collect(timeout_s)
         except StoreUnavailable as error:
             # The same checkpoint is tried again, because it may have been stored with only the reply lost.
             context.monitor.failing("database", error)
-            self._due_at = now + _RETRY_MS
+            self._due_at = self._clock.elapsed_ms() + _RETRY_MS
             return False
-        session.learn(news)
+        now = self._clock.elapsed_ms()
+        session.add_evidence(delta)  # Step 4.
         context.monitor.checkpointed()
-        if news.server != (self._new_server[0] if self._new_server else session.server):
-            self._new_server = news.server, now
+        if delta.server != (self._new_server[0] if self._new_server else session.server):
+            self._new_server = delta.server, now
         if self._pending is not None:
             checkpoint = self._pending.checkpoint
             session.checkpoints.update(dict.fromkeys(self._pending.seen.epochs, checkpoint.token))
-            if checkpoint.changes.lease_claim and news.lease:
-                session.leases.granted(checkpoint.changes.lease_claim, news.lease)
+            if checkpoint.changes.lease_claim and delta.lease:
+                session.leases.granted(checkpoint.changes.lease_claim, delta.lease)
+            # Step 5.
             context.broker.commit({own.shard: own.requests_offset for own in checkpoint.shards})
             self._pending, self._stored_at = None, now
         self._due_at = now + round(context.settings.checkpoint_s * 1000)

@@ -1,1 +1,1 @@
-"""What a worker notices and says about itself: its summary, alarms, metrics and health."""
+"""A worker's summary, alarms, metrics and health. Nothing here changes the session or the engine."""

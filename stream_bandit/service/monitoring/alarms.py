@@ -12,7 +12,7 @@ from stream_bandit.logs import log
 from stream_bandit.service.monitoring.snapshot import REASONS, SHOWN, MetricsSnapshot
 from stream_bandit.settings import Settings
 
-# Whether to raise an alarm (True), clear it (False) or leave it as it is (None), and the evidence to log.
+# Whether to raise an alarm (True), clear it (False) or leave it as it is (None), and the details to log.
 Verdict = tuple[bool | None, dict[str, Any]]
 
 # For each alarm, the likely cause and the fix.
@@ -145,7 +145,7 @@ ADVICE = {
         "so caps may be passed and a retry may count twice.",
     ),
 }
-_UNMATCHED = ("orphan", "all_mismatched")  # of the whole deployment, and known only to the owner of shard 0
+_UNMATCHED = ("orphan", "all_mismatched")  # Only the owner of shard 0 has these deployment-wide counts.
 _EVENTS_TO_CLEAR = 10
 _MISSING_RENDERS = 200  # Even if only a tenth of all ads is displayed, chance gives such a run once in 10^9.
 _RENDER_WAIT_MS = 60_000
@@ -155,7 +155,7 @@ _SETTLE_MS = 1000
 
 
 @dataclass
-class _Share:
+class _BadShare:
     """Judges the share of bad events, in samples large enough that chance cannot raise it."""
 
     bad: tuple[str, ...]
@@ -164,7 +164,7 @@ class _Share:
     clear_below: float
     least: int
     least_bad: int = 10
-    # Old impressions go on drawing stragglers while traffic is quiet. So a sample must also hold this many new
+    # Old impressions go on getting late clicks while traffic is quiet. So a sample must also hold this many new
     # impressions for each one that was open when it began.
     turnover: float = 0
     lasting_s: float = 0  # The share must stay high from one sample until another this much later.
@@ -186,7 +186,7 @@ class _Share:
         return verdict, {"share": round(share, 4), "out_of": among}
 
 
-class _Renders:
+class _MissingRenders:
     """Judges whether renders have stopped: many ads were decided since the last one, and a while has passed since."""
 
     def __init__(self) -> None:
@@ -226,41 +226,44 @@ class FeedProgress:
 
 
 def _verdict(raises: bool, clears: bool) -> bool | None:
-    """None, between the two, leaves an alarm as it is, so that one near its threshold does not flap."""
+    """Return None between the two thresholds. That leaves an alarm as it is, so that it does not flap."""
     return True if raises else False if clears else None
 
 
 class Alarms:
+    """Keeps which alarms are up, and logs each change."""
+
     def __init__(self, settings: Settings) -> None:
-        self.raised: dict[str, int] = {}  # since when
+        self.raised: dict[str, int] = {}  # When each alarm that is up was raised.
         self.times_raised = dict.fromkeys(ADVICE, 0)
         self._unreported: set[str] = set()
         self._lock = threading.Lock()  # A stuck loop's alarm is raised from another thread.
         self._overdue_s = max(10, 5 * settings.checkpoint_s)
         self._last = MetricsSnapshot(0)
         self._credited_when_paused = 0
-        self._judges: dict[str, _Share | _Renders] = {
-            "clicks_unmatched": _Share(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
-            "clicks_late": _Share(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
-            "falling_behind": _Share(("slow",), REASONS, 0.25, 0.01, 20),
+        self._judges: dict[str, _BadShare | _MissingRenders] = {
+            "clicks_unmatched": _BadShare(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
+            "clicks_late": _BadShare(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
+            "falling_behind": _BadShare(("slow",), REASONS, 0.25, 0.01, 20),
             # A handover makes a few seconds of requests stale, if their deadlines are short.
-            "requests_stale": _Share(("stale",), REASONS, 0.05, 0.01, 100, least_bad=6, lasting_s=15),
-            "dead_letters_rising": _Share(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
-            "nothing_eligible": _Share(("no_eligible_ad",), ("no_eligible_ad", *SHOWN), 0.9, 0.5, 20),
+            "requests_stale": _BadShare(("stale",), REASONS, 0.05, 0.01, 100, least_bad=6, lasting_s=15),
+            "dead_letters_rising": _BadShare(("dead_letters",), ("dead_letters", *REASONS), 0.01, 0.001, 20),
+            "nothing_eligible": _BadShare(("no_eligible_ad",), ("no_eligible_ad", *SHOWN), 0.9, 0.5, 20),
         }
         # Clicks are so few beside requests that many of them can be lost without raising dead_letters_rising.
         for role in ("clicks", "renders"):
             lost = f"dead_letters/{settings.topic(role)}"
-            self._judges[f"{role}_unreadable"] = _Share((lost,), (lost, f"{role}_read"), 0.05, 0.01, 200)
+            self._judges[f"{role}_unreadable"] = _BadShare((lost,), (lost, f"{role}_read"), 0.05, 0.01, 200)
         if settings.renders:
-            self._judges["renders_stopped"] = _Renders()
+            self._judges["renders_stopped"] = _MissingRenders()
 
     def review(self, now: MetricsSnapshot) -> None:
+        """Raise or clear the alarms that depend on how the counts have changed since the last review."""
         verdicts = {name: judge.judge(now) for name, judge in self._judges.items()}
         last, self._last = self._last, now
         if now.total("dead_letters", *REASONS) == last.total("dead_letters", *REASONS):
             # With no request handled there is no latency to judge: the worker is either stuck or idle.
-            lags = [vitals.lag.get("requests", 0) for vitals in (last, now)]
+            lags = [snapshot.lag.get("requests", 0) for snapshot in (last, now)]
             verdicts["falling_behind"] = _verdict(all(lags), not any(lags)), {"lag": lags[-1]}
 
         held_back = now.counts["caps_full"] - last.counts["caps_full"]
@@ -286,12 +289,12 @@ class Alarms:
     def apply(self, verdicts: Mapping[str, Verdict], now_ms: int) -> None:
         """Raise each alarm whose verdict is True and clear each whose verdict is False, unless it already is."""
         with self._lock:
-            for name, (verdict, evidence) in verdicts.items():
+            for name, (verdict, details) in verdicts.items():
                 if verdict and name not in self.raised:
                     self.raised[name] = now_ms
                     self.times_raised[name] += 1
                     self._unreported.add(name)
-                    log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **evidence)
+                    log.error("alarm_raised", alarm=name, cause=ADVICE[name][0], fix=ADVICE[name][1], **details)
                 elif verdict is False and name in self.raised:
                     log.warning("alarm_cleared", alarm=name, after_s=round((now_ms - self.raised.pop(name)) / 1000))
 
@@ -303,27 +306,29 @@ class Alarms:
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _Part:
+    """A part of the worker that can fail, with the alarm that its failure raises."""
+
     alarm: str
     stops_serving: bool = False  # The worker is not ready while this lasts.
     normal_for_s: float = 0  # A shorter one happens in any rollout, and raises nothing.
     ends_after_s: float | None = None  # With no new failure for this long it is over, as there may be no next attempt.
 
 
-KINDS = {
-    "kafka": _Kind("kafka_unavailable", stops_serving=True),
-    "database": _Kind("database_unavailable"),
-    "registry": _Kind("registry_unavailable", stops_serving=True),
-    "partitions": _Kind("partitions_unavailable", stops_serving=True),
-    "rewind": _Kind("database_rewound"),
-    "model_change": _Kind("model_change_lost", ends_after_s=3600),
-    "recovery": _Kind("recovery_slow", normal_for_s=30),
-    "rebuild": _Kind("rebuilding_state"),
-    "decisions": _Kind("decisions_refused", stops_serving=True, ends_after_s=30),
-    "replies": _Kind("replies_refused", ends_after_s=30),
-    "reply_partition": _Kind("replies_misaddressed", ends_after_s=30),
-    "dead-letters": _Kind("dead_letters_refused", ends_after_s=30),
-    "forwards": _Kind("forwards_refused", ends_after_s=30),
+PARTS = {
+    "kafka": _Part("kafka_unavailable", stops_serving=True),
+    "database": _Part("database_unavailable"),
+    "registry": _Part("registry_unavailable", stops_serving=True),
+    "partitions": _Part("partitions_unavailable", stops_serving=True),
+    "rewind": _Part("database_rewound"),
+    "model_change": _Part("model_change_lost", ends_after_s=3600),
+    "recovery": _Part("recovery_slow", normal_for_s=30),
+    "rebuild": _Part("rebuilding_state"),
+    "decisions": _Part("decisions_refused", stops_serving=True, ends_after_s=30),
+    "replies": _Part("replies_refused", ends_after_s=30),
+    "reply_partition": _Part("replies_misaddressed", ends_after_s=30),
+    "dead-letters": _Part("dead_letters_refused", ends_after_s=30),
+    "forwards": _Part("forwards_refused", ends_after_s=30),
 }
 # These also log an event of their own, such as kafka_unavailable and kafka_recovered.
 _SERVICES = ("kafka", "database", "registry", "partitions")
@@ -346,7 +351,7 @@ class Outages:
 
     def begin(self, part: str, cause: str, now: int) -> None:
         earlier = self._outages.get(part)
-        continues = earlier is not None and (part in self.failing or not KINDS[part].normal_for_s)
+        continues = earlier is not None and (part in self.failing or not PARTS[part].normal_for_s)
         self._outages[part] = _Outage(cause, earlier.began_at if earlier and continues else now, now)
         if part not in self.failing:
             self.failing |= {part}
@@ -361,10 +366,10 @@ class Outages:
                 log.info(f"{part}_recovered")
 
     def verdicts(self, now: int) -> dict[str, Verdict]:
-        """Say for each recent outage whether its alarm should be up, with the evidence to log."""
+        """Return for each recent outage whether its alarm should be up, with the details to log."""
         verdicts: dict[str, Verdict] = {}
         for part, outage in list(self._outages.items()):
-            kind = KINDS[part]
+            kind = PARTS[part]
             if kind.ends_after_s is not None and now - outage.failed_at >= 1000 * kind.ends_after_s:
                 self.end(part, now)
             is_over = outage.ended_at is not None and now - outage.ended_at >= _SETTLE_MS

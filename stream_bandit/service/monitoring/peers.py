@@ -3,7 +3,7 @@
 import json
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -16,7 +16,7 @@ from stream_bandit.service.monitoring.alarms import Verdict
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, StoreUnavailable
 from stream_bandit.store.workers import Roster, RunningWorker, disagreements
-from stream_bandit.timing import Clock
+from stream_bandit.timing import BackgroundCall, Clock, Throttle
 from stream_bandit.wire.avro.schemas import read_schema_file
 
 _CHECK_IN_MS = 5000
@@ -35,10 +35,12 @@ _STORED = {
     "checkpoint_s",
     "batch_size",
 }
-_UNSERVED_MS = 40_000  # An idle worker checkpoints every 30 s, and may until then seem a transaction marker behind.
+_UNSERVED_MS = (
+    40_000  # An idle worker checkpoints every 30 s, so it can seem behind by a transaction marker until then.
+)
 # A click looks like an orphan until its own worker has checkpointed, which a rebalance can put off for seconds.
 _CONFIRM_MS = 30_000
-_CLAIMS = {"all_matched": ("clicks", "duplicate_clicks", "late_clicks"), "all_mismatched": ("mismatched_clicks",)}
+_MATCH_COUNTS = {"all_matched": ("clicks", "duplicate_clicks", "late_clicks"), "all_mismatched": ("mismatched_clicks",)}
 
 
 def settings_to_store(settings: Settings) -> dict[str, Any]:
@@ -66,28 +68,24 @@ class CheckIns:
     def __init__(self, name: str, settings: Settings, clock: Clock, store: Store, executor: Executor) -> None:
         self._name, self._settings = name, settings_to_store(settings)
         self._clock, self._store, self._executor = clock, store, executor
-        self._job: Future[Roster] | None = None
-        self._due_at = 0
+        self._call: BackgroundCall[Roster] = BackgroundCall(executor)
+        self._throttle = Throttle(_CHECK_IN_MS)
 
     def step(self, now: int) -> Roster | None:
         """Return the roster if one has just come back. Raises StoreUnavailable if the attempt failed."""
-        if self._job is None and now >= self._due_at:
-            self._due_at = now + _CHECK_IN_MS
-            self._job = self._executor.submit(self._store.check_in, self._name, self._settings, self._clock.now_ms())
-        if self._job is None or not self._job.done():
-            return None
-        job, self._job = self._job, None
-        return job.result()
+        if self._call.is_idle and self._throttle.allows(now):
+            self._call.start(self._store.check_in, self._name, self._settings, self._clock.now_ms())
+        return self._call.collect() if self._call.is_done else None
 
     def check_out(self) -> None:
         """Remove the worker's row. If the database is slow or down, the row is left to expire."""
         with suppress(StoreUnavailable, TimeoutError):
-            if self._job is not None:
-                self._job.result(_CHECK_OUT_S)
+            if not self._call.is_idle:
+                self._call.collect(_CHECK_OUT_S)
             self._executor.submit(self._store.check_out, self._name).result(_CHECK_OUT_S)
 
 
-class Agreement:
+class SettingsAgreement:
     """Judges whether workers have differed in their settings for longer than a rollout takes."""
 
     def __init__(self, window_s: float) -> None:
@@ -98,7 +96,7 @@ class Agreement:
         self._late_before = 0
 
     def judge(self, running: list[RunningWorker], late_clicks: int, now: int) -> Verdict:
-        """`late_clicks` is how many this worker has counted since it started."""
+        """Judge the running workers' settings. `late_clicks` is this worker's count since it started."""
         names = {worker.name for worker in running}
         if names - self._names:
             self._newcomer_at = now
@@ -125,7 +123,7 @@ class ShardProgress:
     """Finds other workers' shards whose requests wait while their checkpoints stand still."""
 
     def __init__(self, checkpoint_s: float) -> None:
-        self._patience_ms = _UNSERVED_MS + 2000 * checkpoint_s
+        self._allowed_ms = _UNSERVED_MS + 2000 * checkpoint_s
         self._waiting: dict[int, tuple[int | None, int]] = {}  # The stored offset, and since when requests have waited.
 
     def judge(
@@ -137,7 +135,7 @@ class ShardProgress:
             if shard not in own and end > max(start, offset or 0):
                 stands_still = shard in before and before[shard][0] == offset
                 self._waiting[shard] = before[shard] if stands_still else (offset, now)
-        unserved = [shard for shard, (_, since) in self._waiting.items() if now - since >= self._patience_ms]
+        unserved = [shard for shard, (_, since) in self._waiting.items() if now - since >= self._allowed_ms]
         return bool(unserved), {"shards": unserved}
 
     def forget(self) -> None:
@@ -146,31 +144,34 @@ class ShardProgress:
 
 
 class OrphanCounter:
-    """Follows the whole deployment's totals in the database. Only the owner of shard 0 keeps one."""
+    """Counts orphan clicks from the whole deployment's totals. Only the owner of shard 0 keeps one.
+
+    A worker cannot count them alone, because a click that matches none of its impressions may match another worker's.
+    """
 
     def __init__(self, store: Store, executor: Executor, checkpoint_s: float) -> None:
-        self._store, self._executor = store, executor
+        self._store = store
         self._confirm_ms = max(_CONFIRM_MS, 3000 * checkpoint_s)
-        self._job: Future[dict[str, int]] | None = None
-        self._readings: deque[tuple[int, int]] = deque()  # when, and the orphans then
+        self._call: BackgroundCall[dict[str, int]] = BackgroundCall(executor)
+        self._readings: deque[tuple[int, int]] = deque()  # The time and the count of orphans at each reading.
         self._known: Counter[str] | None = None
 
     def ask(self) -> None:
-        self._job = self._job or self._executor.submit(self._store.totals)
+        if self._call.is_idle:
+            self._call.start(self._store.totals)
 
-    def news(self, now: int) -> Counter[str]:
-        """How much the totals have grown since the last answer."""
-        if self._job is not None and self._job.done():
-            job, self._job = self._job, None
+    def growth(self, now: int) -> Counter[str]:
+        """Return how much the totals have grown, if a new answer has arrived."""
+        if self._call.is_done:
             with suppress(StoreUnavailable):  # The checkpointer reports that.
-                return self._growth(job.result(), now)
+                return self._note_totals(self._call.collect(), now)
         return Counter()
 
-    def _growth(self, totals: dict[str, int], now: int) -> Counter[str]:
+    def _note_totals(self, totals: dict[str, int], now: int) -> Counter[str]:
         self._readings.append((now, totals["orphan_clicks"]))
         while len(self._readings) > 1 and self._readings[1][0] <= now - self._confirm_ms:
             self._readings.popleft()
-        latest = Counter({name: sum(totals[part] for part in parts) for name, parts in _CLAIMS.items()})
+        latest = Counter({name: sum(totals[part] for part in parts) for name, parts in _MATCH_COUNTS.items()})
         latest["orphan"] = min(orphans for _, orphans in self._readings)
         before = latest if self._known is None else self._known
         self._known = before | latest

@@ -12,7 +12,7 @@ from stream_bandit.engine import Metrics, Reason
 
 REASONS = tuple(reason.name for reason in Reason)
 SHOWN = (Reason.policy.name, Reason.floor.name)
-CLICK_OUTCOMES = ("credited", "duplicate", "late", "mismatched", "orphan")
+CLICK_RESULTS = ("credited", "duplicate", "late", "mismatched", "orphan")
 DELAY_QUANTILES = (0.5, 0.9, 0.99)
 LATENCY_BOUNDS_MS = np.array([1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 6e4, np.inf])
 _LEADING_ADS = 3
@@ -20,10 +20,10 @@ _LEADING_ADS = 3
 
 @dataclass(frozen=True)
 class MetricsSnapshot:
-    """Counts run from the worker's start, and never fall."""
+    """A worker's condition at one moment. Counts run from the worker's start, and never fall."""
 
     at_ms: int
-    counts: Counter[str] = field(default_factory=Counter)  # by reason, by click outcome, and the monitor's own
+    counts: Counter[str] = field(default_factory=Counter)  # By reason, by click result, and the monitor's own.
     latencies: Array = field(default_factory=lambda: np.zeros(len(LATENCY_BOUNDS_MS), np.int64))
     lag: dict[str, int] = field(default_factory=dict)
     shards: int = 0
@@ -39,7 +39,7 @@ class MetricsSnapshot:
 
 
 def latency_within(share: float, latencies: Array) -> float | None:
-    """The bucket bound, in milliseconds, that this share of decisions stayed within. The last one means more."""
+    """Return the bucket bound, in ms, that this share of decisions stayed within. The highest bound means more."""
     if not latencies.any():
         return None
     bucket = np.searchsorted(latencies.cumsum(), share * latencies.sum())
@@ -47,7 +47,7 @@ def latency_within(share: float, latencies: Array) -> float | None:
 
 
 def summary_of(last: MetricsSnapshot, now: MetricsSnapshot) -> dict[str, Any]:
-    """Counts, rates and shares are those of the period between the two readings."""
+    """Return the summary line's fields. Counts, rates and shares cover the period between the two snapshots."""
     counts, seconds = now.counts - last.counts, max(1, now.at_ms - last.at_ms) / 1000
     decisions, latencies = sum(counts[reason] for reason in REASONS), now.latencies - last.latencies
     return {
@@ -58,7 +58,7 @@ def summary_of(last: MetricsSnapshot, now: MetricsSnapshot) -> dict[str, Any]:
         "stale_share": round(counts["stale"] / max(1, decisions), 4),
         "latency_ms": {f"p{percent}": latency_within(percent / 100, latencies) for percent in (50, 95, 99)},
         "lag": now.lag,
-        "clicks": {outcome: counts[outcome] for outcome in CLICK_OUTCOMES},
+        "clicks": {result: counts[result] for result in CLICK_RESULTS},
         "click_delay_s": {f"p{share * 100:.0f}": delay for share, delay in now.click_delays_s.items()},
         "dead_letters": counts["dead_letters"],
         "active_ads": now.active_ads,
@@ -68,8 +68,8 @@ def summary_of(last: MetricsSnapshot, now: MetricsSnapshot) -> dict[str, Any]:
     }
 
 
-class Leaders:
-    """The ads that all workers have shown most since the last look."""
+class LeadingAds:
+    """Finds the ads that all workers have shown most since the last summary."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics, self._before = metrics, metrics.impressions_by_ad()
