@@ -16,7 +16,7 @@ class DamagedState(StreamBanditError, ValueError):
 
 
 def explain(error: ValidationError) -> str:
-    """One line naming each bad field. Values stay out of it, since a setting may hold a password."""
+    """Return one line that names each bad field. Values stay out of it, since a setting may hold a password."""
     causes = []
     for item in error.errors():
         cause = "unknown name" if item["type"] == "extra_forbidden" else item["msg"]

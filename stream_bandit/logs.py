@@ -1,4 +1,4 @@
-"""Where log events go: JSON lines on standard error, or aligned text on a terminal."""
+"""Writes log events to standard error: as JSON lines, or as aligned text on a terminal."""
 
 import logging
 import sys
@@ -6,6 +6,8 @@ import time
 
 import structlog
 from structlog.typing import EventDict, Processor
+
+from stream_bandit.timing import Throttle
 
 log = structlog.get_logger()
 
@@ -44,15 +46,11 @@ class LibrdkafkaLog:
     """Stands in for the `logging.Logger` that confluent-kafka writes librdkafka's messages to."""
 
     def __init__(self) -> None:
-        self._next_failure_at = 0.0
+        self._failure_throttle = Throttle(_BETWEEN_FAILURES_S)
 
     def log(self, level: int, _template: str, facility: str, client: str, message: str) -> None:
         if facility == "CONFWARN" and "will be ignored by this" in message:
             level = logging.DEBUG  # The user's properties go to consumers and producers alike.
-        elif facility in ("FAIL", "REQTMOUT"):
-            # While a broker is down, every client fails to connect or times out many times a second.
-            if (now := time.monotonic()) < self._next_failure_at:
-                level = logging.DEBUG
-            else:
-                self._next_failure_at = now + _BETWEEN_FAILURES_S
+        elif facility in ("FAIL", "REQTMOUT") and not self._failure_throttle.allows(time.monotonic()):
+            level = logging.DEBUG  # While a broker is down, every client fails or times out many times a second.
         log.log(level, "librdkafka", facility=facility, client=client, message=message)

@@ -6,6 +6,6 @@ _PACKAGE = Path(__file__).parent
 
 
 def directory(name: str) -> Path:
-    """`name` is one of the directories that pyproject.toml force-includes, such as "schemas"."""
+    """Return the path of a directory that pyproject.toml force-includes, such as "schemas"."""
     packaged = _PACKAGE / name
     return packaged if packaged.is_dir() else _PACKAGE.parent / name

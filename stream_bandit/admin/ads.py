@@ -1,4 +1,4 @@
-"""The catalog from outside a worker: what it holds now, and changes to it."""
+"""Reads and changes the catalog from outside a worker."""
 
 from collections.abc import Iterable
 from contextlib import closing
@@ -13,7 +13,7 @@ from stream_bandit.wire import Codec
 
 
 def current_ads(settings: Settings) -> dict[str, Ad]:
-    """The checkpointed catalog, which outlives the topic's retention, then the topic's later changes."""
+    """Return the checkpointed ads, which outlive the topic's retention, with the topic's later changes applied."""
     check_topics(settings, "catalog")
     ads: dict[str, Ad | None] = {}
     offset = 0
@@ -31,6 +31,7 @@ def current_ads(settings: Settings) -> dict[str, Ad]:
 
 
 def publish_ads(settings: Settings, ads: Iterable[Ad] = (), removed: Iterable[str] = ()) -> None:
+    """Write these ads, and a tombstone for each removed id, to the catalog topic."""
     codec = Codec.from_settings(settings)
     codec.prepare("ad")
     # All are encoded before any is sent, so that a bad one loads nothing.

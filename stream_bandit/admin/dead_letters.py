@@ -42,9 +42,9 @@ def read_dead_letters(settings: Settings) -> Iterator[DeadLetter]:
 
 
 def resend(settings: Settings, letters: Iterable[DeadLetter]) -> Counter[str]:
-    """How many were re-sent, and how many were left for each cause."""
+    """Send usable letters back, and return how many were re-sent and how many were left for each cause."""
     codec, publisher = Codec.from_settings(settings), Publisher(settings)
-    outcomes: Counter[str] = Counter()
+    results: Counter[str] = Counter()
     seen = set()
     for letter in letters:
         # A crash between a dead letter and the next checkpoint writes it twice.
@@ -52,15 +52,15 @@ def resend(settings: Settings, letters: Iterable[DeadLetter]) -> Counter[str]:
             continue
         seen.add(place)
         if letter.role is None:
-            outcomes["not from this deployment's topics"] += 1
+            results["not from this deployment's topics"] += 1
         elif fault := _fault_of(letter, codec):
-            outcomes[fault] += 1
+            results[fault] += 1
         else:
             # With its old timestamp, a request that nobody waits for any more is stale and teaches nothing.
             publisher.send(letter.role, letter.value, letter.key, timestamp=max(0, letter.time))
-            outcomes[RESENT] += 1
+            results[RESENT] += 1
     publisher.flush()
-    return outcomes
+    return results
 
 
 def _fault_of(letter: DeadLetter, codec: Codec) -> str | None:

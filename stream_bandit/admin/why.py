@@ -9,7 +9,7 @@ from stream_bandit.store import Store
 
 
 def explain_sample(store: Store, request: Requests) -> tuple[list[dict[str, Any]], Options]:
-    """Explain it as of the last checkpoints. Also return the settings used: those of the newest one's worker."""
+    """Explain a request as of the last checkpoints, and also return the options of the newest one's worker."""
     if (worker_state := store.newest_state()) is None:
         raise StreamBanditError("No worker has stored a checkpoint yet. Start one with `stream-bandit run`.")
     ads, user = {ad_id: parse_ad(record) for ad_id, record in store.catalog()[0].items()}, request.user[0]

@@ -1,4 +1,7 @@
-"""What a worker needs from Kafka and from time. Topics go by their roles, such as "requests"."""
+"""What a worker needs from Kafka. Topics go by their roles, such as "requests".
+
+`client.py` implements this protocol on a real cluster, and the tests implement it in memory.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,21 +31,24 @@ class BrokerUnavailable(StreamBanditError):
 
 
 class TopicMissing(StreamBanditError):
-    pass
+    """A topic or partition that the deployment needs does not exist."""
 
 
 @dataclass(frozen=True)
 class TopicOffsets:
-    """The offsets that a topic holds, by partition. Only for clicks and renders do `ends` pass open transactions."""
+    """The offsets that a topic holds, by partition.
+
+    `ends` stop at the first open transaction, except in the topics of clicks and renders.
+    """
 
     topic_id: str
     starts: list[int]
     ends: list[int]
-    # Past open transactions too. Only the topics that workers take input from have these.
+    # These always pass open transactions. Only the topics that workers take input from have them.
     high_watermarks: list[int] = field(default_factory=list)
 
     def was_recreated_since(self, topic_id: str | None) -> bool:
-        """Whether this is another topic than the one that had that id. An id that first appears proves nothing."""
+        """Return whether the topic has had another id before. An id that only now appears proves nothing."""
         return topic_id not in (None, _NO_TOPIC_ID, self.topic_id) and self.topic_id != _NO_TOPIC_ID
 
 
@@ -51,20 +57,22 @@ class Unreadable(NamedTuple):
 
     reason: str
     value: bytes | None = None  # As much of it as was kept.
-    size: int | None = None  # Of the whole value, if that is known.
-    last_offset: int | None = None  # Of a batch. The row has its first.
+    size: int | None = None  # The size of the whole value, if that is known.
+    last_offset: int | None = None  # The last offset of an unreadable batch. The row has its first.
 
 
 @dataclass(frozen=True)
 class Messages:
+    """A batch that was read from one topic, as columns. The callables fetch what is seldom needed."""
+
     values: list[bytes | None]
     partitions: Array
     offsets: Array
-    timestamps: Callable[[], Array]  # negative where a message has none
+    timestamps: Callable[[], Array]  # A timestamp is negative where a message has none.
     key: Callable[[int], bytes | None]
     # The next offset of each partition that moved. Transaction markers put it past the last message.
     reached: dict[int, int] = field(default_factory=dict)
-    out_of_range: bool = False  # Kafka no longer has an offset that was asked for
+    out_of_range: bool = False  # Kafka no longer has an offset that was asked for.
     headers: Callable[[int], Headers] = lambda row: ()
     all_headers: Callable[[], Sequence[Headers | None]] = lambda: ()  # Quicker than asking row by row.
     # By row. These rows have empty values, so that every decoder rejects and counts them like other bad messages.
@@ -98,22 +106,26 @@ def places_of(receipts: Array) -> tuple[Array, Array]:
 
 
 class Reader(Protocol):
+    """Reads one topic at offsets that the caller gives."""
+
     def assign(self, offsets: Mapping[int, int]) -> None:
         """Read these partitions from these offsets, beside any others."""
 
     def unassign(self, partitions: Collection[int]) -> None: ...
 
     def read(self, most: int, timeout_s: float) -> Messages:
-        """Return as soon as there is anything."""
+        """Return up to `most` messages, as soon as there are any."""
 
     def close(self) -> None: ...
 
 
 class Member(Protocol):
+    """The callbacks through which the consumer group moves shards."""
+
     def assigned(self, shards: set[int]) -> None: ...
 
     def revoked(self, shards: set[int]) -> None:
-        """The next owner waits until this returns."""
+        """Give these shards up. Their next owner waits until this returns."""
 
     def lost(self) -> None: ...
 
@@ -122,7 +134,7 @@ class Broker(Protocol):
     def reader(self, role: Role) -> Reader: ...
 
     def fetch_offsets(self) -> dict[Role, TopicOffsets]:
-        """Every topic in use but the dead letters. Safe to call from another thread."""
+        """Return the offsets of every topic in use but the dead letters. Any thread may call this."""
 
     def join(self, member: Member) -> None:
         """Join the group that shares out the request partitions, leaving it first if need be."""
@@ -134,7 +146,7 @@ class Broker(Protocol):
         """Commit the request offsets of a stored checkpoint. No worker resumes from them."""
 
     def committed(self, shards: Collection[int]) -> dict[int, int]:
-        """The offsets last committed for these shards, or none if Kafka does not say promptly."""
+        """Return the offsets last committed for these shards, or none if Kafka does not answer promptly."""
 
     def send(
         self,
@@ -146,7 +158,7 @@ class Broker(Protocol):
     ) -> None:
         """Queue messages, waiting for room.
 
-        For each partition, `on_last` hears of the last message's offset, or of a refusal of it or of an earlier one.
+        For each partition, `on_last` is given the last message's offset, or a refusal of it or of an earlier one.
         Not every earlier refusal is reported, but each makes the last offset lower than it should be.
         """
 
@@ -168,12 +180,12 @@ class Broker(Protocol):
         """Queue replies without ever waiting. One that cannot be delivered soon is refused."""
 
     def refused_size(self) -> int | None:
-        """The bytes of the smallest decision that Kafka has lately refused as too large, if there was one."""
+        """Return the size in bytes of the smallest decision that Kafka lately refused as too large, if any."""
 
     def stalled_topic(self) -> str | None:
-        """A topic that has left a write unacknowledged for several seconds, if there is one."""
+        """Return a topic that has left a write unacknowledged for several seconds, if there is one."""
 
     def flush(self, timeout_s: float) -> bool:
-        """Whether everything sent has been acknowledged."""
+        """Wait for everything sent to be acknowledged, and return whether it was."""
 
     def close(self) -> None: ...

@@ -25,7 +25,7 @@ from stream_bandit.kafka.reader import KafkaReader
 from stream_bandit.kafka.writer import KafkaWriter
 from stream_bandit.settings import Role, Settings
 
-_TIMEOUT_S = 2.0  # A question that went to a dead broker holds up a recovery for this long.
+_TIMEOUT_S = 2.0  # A request to a dead broker holds up a recovery for this long.
 _GROUP_REFUSALS = (
     KafkaError.GROUP_AUTHORIZATION_FAILED,
     KafkaError.INVALID_SESSION_TIMEOUT,
@@ -42,9 +42,9 @@ class KafkaBroker(KafkaWriter):
         self._admin = AdminClient(admin_config(settings))
         self._group: Consumer | None = None
         self._member: Member | None = None
-        self._names_itself = "group.instance.id" not in self._consumer_config
-        # A session can run out while Kafka replaces a dead coordinator. A member that keeps one instance id then takes
-        # its own place again at once. Otherwise the group would wait a whole session for the member's former self.
+        self._generates_instance_id = "group.instance.id" not in self._consumer_config
+        # A session can time out while Kafka replaces a dead coordinator. With a fixed instance id, the member then
+        # rejoins at once. With a new one, the group would first wait a whole session timeout for the old member.
         self._instance_id = f"stream-bandit-{uuid4().hex}"
 
     def reader(self, role: Role) -> KafkaReader:
@@ -52,13 +52,13 @@ class KafkaBroker(KafkaWriter):
 
     def fetch_offsets(self) -> dict[Role, TopicOffsets]:
         try:
-            return self._survey(self._admin)
+            return self._fetch_offsets(self._admin)
         except BrokerUnavailable:
             # An admin client goes on waiting for a dead controller or leader. A new one asks who they are now.
             self._admin = AdminClient(admin_config(self._settings))
             raise
 
-    def _survey(self, admin: AdminClient) -> dict[Role, TopicOffsets]:
+    def _fetch_offsets(self, admin: AdminClient) -> dict[Role, TopicOffsets]:
         topics = {role: self._settings.topic(role) for role in self._settings.roles() if role != "dead-letters"}
         admin.poll(0)
         futures: Any = admin.describe_topics(TopicCollection(list(topics.values())), request_timeout=_TIMEOUT_S)
@@ -126,8 +126,8 @@ class KafkaBroker(KafkaWriter):
         group, self._group, self._member = self._group, None, None
         if group is None:
             return
-        # Merely closed, a member with an instance id would keep its shards until its session ran out.
-        if self._names_itself:
+        # If it were only closed, a member with an instance id would keep its shards until its session timed out.
+        if self._generates_instance_id:
             deadline = time.monotonic() + _TIMEOUT_S
             with suppress(KafkaException):
                 group.unsubscribe()
@@ -141,7 +141,7 @@ class KafkaBroker(KafkaWriter):
         if event is None or not (error := event.error()):
             return
         is_fatal = error.fatal() or error.code() == KafkaError._FATAL
-        if is_fatal and self._names_itself and "fenced" in error.str().lower() and (member := self._member):
+        if is_fatal and self._generates_instance_id and "fenced" in error.str().lower() and (member := self._member):
             # Nobody else has this instance id, so a late request from before a rejoin has fenced its own sender.
             member.lost()
             self.join(member)

@@ -1,4 +1,4 @@
-"""librdkafka's properties: our defaults, then the user's, except those that the guarantees rest on."""
+"""Builds librdkafka's properties. The user's override our defaults, but not those that the guarantees rest on."""
 
 from typing import Any
 
@@ -71,10 +71,16 @@ def producer_config(settings: Settings) -> dict[str, Any]:
 
 def _config(settings: Settings, ours: dict[str, str]) -> dict[str, Any]:
     settings.require("brokers")
-    return {"bootstrap.servers": settings.brokers, **_COMMON, **ours, **_theirs(settings), "logger": LibrdkafkaLog()}
+    return {
+        "bootstrap.servers": settings.brokers,
+        **_COMMON,
+        **ours,
+        **_user_properties(settings),
+        "logger": LibrdkafkaLog(),
+    }
 
 
-def _theirs(settings: Settings) -> dict[str, str]:
+def _user_properties(settings: Settings) -> dict[str, str]:
     properties = {}
     for given, value in settings.kafka.items():
         name = _ALIASES.get(given, given)

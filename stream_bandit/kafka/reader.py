@@ -2,7 +2,7 @@
 
 librdkafka decompresses all that a fetch returns before anything can look at it, and a few kilobytes of zstd can
 hold gigabytes. So a reader normally uses a consumer that fetches little and gives up on any large batch. When that
-consumer gives up, one that takes a single batch at a time, of any size, reads until the trouble is behind it.
+consumer gives up, another one reads a single batch at a time, of any size, until it is past the large ones.
 """
 
 import time
@@ -12,15 +12,14 @@ from operator import itemgetter
 from typing import Any, cast
 
 import numpy as np
-import structlog
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from stream_bandit import limits
 from stream_bandit.columns.key_index import last_rows
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.broker import Messages, Unreadable
-
-log = structlog.get_logger()
+from stream_bandit.logs import log
+from stream_bandit.timing import Throttle
 
 _SMALL_BATCHES = {
     "max.partition.fetch.bytes": 256 * 1024,
@@ -29,10 +28,9 @@ _SMALL_BATCHES = {
 }
 _ONE_BATCH = {"max.partition.fetch.bytes": 1, "auto.offset.reset": "error"}  # A broker sends the first batch whole.
 _USERS_SIZES = {"fetch.max.bytes", "receive.message.max.bytes", "message.max.bytes"}
-_CALM_READS = 20  # After this many reads in a row with nothing large in them, the usual consumer takes over again.
+_ORDINARY_READS = 20  # After this many reads in a row with nothing large, the usual consumer takes over again.
 _BETWEEN_WARNINGS_S = 10
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
-_TOO_LARGE = f"the message is larger than {limits.MAX_MESSAGE_BYTES} bytes"
 
 
 @dataclass
@@ -52,8 +50,8 @@ class _BadBatch:
             return 2 * self.inside - self.first + 1
         return (self.inside + self.outside + 1) // 2
 
-    def learn(self, answer: Message) -> None:
-        """Take in the first thing that a fetch from `next_probe` returned."""
+    def narrow(self, answer: Message) -> None:
+        """Narrow the search, given the first message or error that a fetch from `next_probe` returned."""
         error = answer.error()
         if error and error.code() == KafkaError._BAD_COMPRESSION and answer.offset() == self.first:
             self.inside = self.next_probe()
@@ -74,9 +72,9 @@ class KafkaReader:
         self._topic = topic
         self._offsets: dict[int, int] = {}  # The next to fetch, for each assigned partition.
         self._bad_batches: dict[int, _BadBatch] = {}
-        self._calm_reads = 0
-        self._next_warning_at = 0.0
-        self._is_careful = self._needs_care = False
+        self._ordinary_reads = 0
+        self._warning_throttle = Throttle(_BETWEEN_WARNINGS_S)
+        self._reads_singly = self._must_read_singly = False
         self._consumer = self._new_consumer()
 
     def assign(self, offsets: Mapping[int, int]) -> None:
@@ -93,12 +91,12 @@ class KafkaReader:
         # `consume` would wait out the timeout to fill its batch, so wait for one message, then take the rest.
         first = self._consumer.poll(timeout_s)
         messages = [] if first is None else [first, *self._consumer.consume(most - 1, 0)]
-        self._calm_reads += bool(messages)
+        self._ordinary_reads += bool(messages)
         reached: dict[int, int] = {}
         skipped: list[_BadBatch] = []
         out_of_range = False
         if self._bad_batches:
-            messages, skipped = self._search(messages)
+            messages, skipped = self._search_bad_batches(messages)
         if any(errors := list(map(Message.error, messages))):
             events = [(messages[at], error) for at, error in enumerate(errors) if error]
             messages = [message for message, error in zip(messages, errors, strict=True) if not error]
@@ -117,7 +115,7 @@ class KafkaReader:
             messages.append(batch.event)
         values = list(map(Message.value, messages))
         for row in unreadable:
-            values[row], self._calm_reads = b"", 0
+            values[row], self._ordinary_reads = b"", 0
         count = len(messages)
         partitions = np.fromiter(map(Message.partition, messages), np.int64, count)
         offsets = np.fromiter(map(Message.offset, messages), np.int64, count)
@@ -141,17 +139,17 @@ class KafkaReader:
         self._consumer.close()
 
     def _new_consumer(self) -> Consumer:
-        if self._is_careful:
+        if self._reads_singly:
             return Consumer(self._config | _ONE_BATCH)
         # librdkafka checks these sizes against each other, so ours cannot be mixed with the user's.
         return Consumer(self._config if self._config.keys() & _USERS_SIZES else _SMALL_BATCHES | self._config)
 
     def _choose_consumer(self) -> None:
-        if self._calm_reads >= _CALM_READS and self._is_careful and not self._bad_batches:
-            self._needs_care = False
-        if self._needs_care != self._is_careful:
+        if self._ordinary_reads >= _ORDINARY_READS and self._reads_singly and not self._bad_batches:
+            self._must_read_singly = False
+        if self._must_read_singly != self._reads_singly:
             self._consumer.close()
-            self._is_careful, self._calm_reads = self._needs_care, 0
+            self._reads_singly, self._ordinary_reads = self._must_read_singly, 0
             self._consumer = self._new_consumer()
             self._fetch_from(dict(self._offsets))
 
@@ -170,24 +168,23 @@ class KafkaReader:
     def _on_client_error(self, error: KafkaError) -> None:
         # A batch that is too large even while compressed ends the connection, with this advice.
         if "receive.message.max.bytes" in error.str():
-            self._needs_care = True
+            self._must_read_singly = True
 
     def _handle_error(self, event: Message, error: KafkaError) -> None:
         if error.fatal() or error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             raise StreamBanditError(f"Cannot read {self._topic}: {error.str()}")
         partition, offset = event.partition() or 0, event.offset() or 0
         if error.code() != KafkaError._BAD_COMPRESSION:
-            if time.monotonic() >= self._next_warning_at:
-                self._next_warning_at = time.monotonic() + _BETWEEN_WARNINGS_S
+            if self._warning_throttle.allows(time.monotonic()):
                 log.warning("read_failed", topic=self._topic, cause=error.str())
-        elif not self._is_careful:
-            self._needs_care = True
+        elif not self._reads_singly:
+            self._must_read_singly = True
         elif partition not in self._bad_batches:
             batch = self._bad_batches[partition] = _BadBatch(event, offset, offset)
             self._move(partition, batch.next_probe())
 
-    def _search(self, messages: list[Message]) -> tuple[list[Message], list[_BadBatch]]:
-        """Take out the answers to probes. Returns the other messages, and the batches whose ends are now known."""
+    def _search_bad_batches(self, messages: list[Message]) -> tuple[list[Message], list[_BadBatch]]:
+        """Use the answers to probes, and return the other messages and the batches whose ends are now known."""
         others, skipped = [], []
         answers: dict[int, Message] = {}
         for message in messages:
@@ -200,7 +197,7 @@ class KafkaReader:
                 self._handle_error(message, error)
         for partition, answer in answers.items():
             batch = self._bad_batches[partition]
-            batch.learn(answer)
+            batch.narrow(answer)
             if batch.outside == batch.inside + 1:
                 skipped.append(self._bad_batches.pop(partition))
             self._move(partition, batch.next_probe())
@@ -214,6 +211,6 @@ def _cut_oversized(messages: list[Message]) -> dict[int, Unreadable]:
     unreadable = {}
     for row, message in enumerate(messages):
         if len(value := message.value() or b"") > limits.MAX_DEAD_LETTER_BYTES:
-            unreadable[row] = Unreadable(_TOO_LARGE, value[: limits.MAX_MESSAGE_BYTES], len(value))
+            unreadable[row] = Unreadable(limits.MESSAGE_TOO_LARGE, value[: limits.MAX_MESSAGE_BYTES], len(value))
             message.set_value(b"")
     return unreadable

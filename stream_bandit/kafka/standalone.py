@@ -15,25 +15,27 @@ from stream_bandit.kafka.reader import KafkaReader
 from stream_bandit.kafka.topics import TIMEOUT_S
 from stream_bandit.settings import Role, Settings
 
-_PATIENCE_S = 30
+_FLUSH_S = 30
 _BATCH = 10_000
 _POLL_S = 0.05
 
 
 class Publisher:
+    """Writes messages, and raises if Kafka refuses any or does not acknowledge them in time."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._failures: list[str] = []
         ours = {"delivery.report.only.error": True, "on_delivery": self._failed}
         self._producer = Producer(producer_config(settings) | ours)
 
-    def send(self, role: Role, value: bytes | None, key: str | bytes | None = None, **placing: Any) -> None:
-        """`placing` may give a partition and headers."""
+    def send(self, role: Role, value: bytes | None, key: str | bytes | None = None, **options: Any) -> None:
+        """Queue a message. `options` may give its partition, headers and timestamp."""
         try:
-            self._producer.produce(self._settings.topic(role), value, key, **placing)
+            self._producer.produce(self._settings.topic(role), value, key, **options)
         except BufferError:
             self.flush()
-            self.send(role, value, key, **placing)
+            self.send(role, value, key, **options)
 
     def check(self) -> None:
         """Raise if Kafka has refused a message so far."""
@@ -42,13 +44,13 @@ class Publisher:
             raise StreamBanditError(f"Kafka refused {len(self._failures)} messages: {self._failures[0]}")
 
     def flush(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _FLUSH_S
         while (waiting := self._producer.flush(0.1)) and time.monotonic() < deadline:
-            pass  # In short waits, so that Ctrl-C is heard.
+            pass  # The waits are short, so that Ctrl-C takes effect.
         self.check()
         if waiting:
             self._producer.purge()
-            raise StreamBanditError(f"Kafka did not acknowledge {waiting} messages within {_PATIENCE_S} s.")
+            raise StreamBanditError(f"Kafka did not acknowledge {waiting} messages within {_FLUSH_S} s.")
 
     def _failed(self, error: KafkaError | None, message: Message) -> None:
         if error:
@@ -56,6 +58,8 @@ class Publisher:
 
 
 class TopicReader(KafkaReader):
+    """Reads a topic outside the workers' consumer group."""
+
     def __init__(self, settings: Settings, role: Role, partitions: int) -> None:
         # Retention may remove an offset between asking for it and reading it.
         super().__init__(consumer_config(settings) | {"auto.offset.reset": "earliest"}, settings.topic(role))
@@ -68,7 +72,7 @@ class TopicReader(KafkaReader):
         self.close()
 
     def spans(self) -> list[tuple[int, int]]:
-        """Each partition's oldest offset that is still kept, and its next one."""
+        """Return each partition's oldest offset that is still kept, and its next one."""
         asked, deadline = [TopicPartition(self._topic, p) for p in self._partitions], time.monotonic() + 2 * TIMEOUT_S
         while True:
             try:
@@ -80,7 +84,7 @@ class TopicReader(KafkaReader):
                 time.sleep(_POLL_S)
 
     def offsets_at(self, time_ms: int) -> dict[int, int]:
-        """Where to start for the messages that Kafka dates at or after this time."""
+        """Return each partition's first offset whose timestamp is at or after this time."""
         ends = [end for _, end in self.spans()]
         asked = [TopicPartition(self._topic, partition, time_ms) for partition in self._partitions]
         found = self._consumer.offsets_for_times(asked, TIMEOUT_S)
@@ -93,7 +97,7 @@ class TopicReader(KafkaReader):
         return self.read(_BATCH, timeout_s)
 
     def to_end(self, offsets: Mapping[int, int]) -> Iterator[Messages]:
-        """Batches up to where the topic ends now. A partition with no usable offset is read from its start."""
+        """Yield batches up to where the topic ends now. A partition with no usable offset is read from its start."""
         spans = self.spans()
         ends = [end for _, end in spans]
         batches: list[Messages] = []

@@ -18,7 +18,7 @@ TIMEOUT_S = 5
 DEFAULT_PARTITIONS = 4
 _CREATE_TIMEOUT_S = 30
 _REPLICAS = 3
-_ROOM_FOR_ONE_MESSAGE = limits.MAX_MESSAGE_BYTES + 4096  # With what a decision or a dead letter adds to it.
+_ROOM_FOR_ONE_MESSAGE = limits.MAX_MESSAGE_BYTES + 4096  # This includes what a decision or a dead letter adds.
 # A replay needs the catalog as it was, so neither time nor compaction may remove a record.
 _KEEP_EVERYTHING = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 _CONFIGS = {"catalog": _KEEP_EVERYTHING, "replies": {"retention.ms": "3600000"}}
@@ -33,39 +33,39 @@ class Risk(NamedTuple):
 
 
 class Cluster:
-    """An admin client whose connection troubles end up in one error, not in the log."""
+    """An admin client that reports connection failures as one error, and keeps them out of the log."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._trouble = "no answer"
+        self._last_error = "no answer"
         config = admin_config(settings)
         config["logger"] = self
         self.admin = AdminClient(config)
 
     def log(self, level: int, _template: str, _facility: str, _client: str, message: str) -> None:
         if level >= logging.ERROR or "Disconnected" in message:
-            self._trouble = message.partition("]: ")[2] or message
+            self._last_error = message.partition("]: ")[2] or message
 
     def metadata(self) -> Any:
         try:
-            # Asking for all topics, since asking for one by name can make a broker create it.
+            # This asks for all topics, since asking for one by name can make a broker create it.
             return self.admin.list_topics(timeout=TIMEOUT_S)
         except KafkaException:
             self.admin.poll(0)
             raise StreamBanditError(
-                f"Cannot reach Kafka at {self._settings.brokers}: {self._trouble}. "
+                f"Cannot reach Kafka at {self._settings.brokers}: {self._last_error}. "
                 "Check --brokers, and any security properties given with --kafka."
             ) from None
 
     def partitions(self) -> dict[Role, int]:
-        """The partition count of each of our topics that exists."""
+        """Return the partition count of each of our topics that exists."""
         topics = self.metadata().topics
         found = {role: topics.get(self._settings.topic(role)) for role in self._settings.roles()}
         return {role: len(topic.partitions) for role, topic in found.items() if topic and topic.partitions}
 
 
 def check_topics(settings: Settings, *roles: Role) -> dict[Role, int]:
-    """The partition counts of these topics (by default all in use), or an error that says what is wrong."""
+    """Return the partition counts of these topics (by default all in use). Raise if any is missing or unfit."""
     counts = Cluster(settings).partitions()
     wanted = roles or settings.roles()
     if missing := [settings.topic(role) for role in wanted if role not in counts]:
@@ -74,7 +74,7 @@ def check_topics(settings: Settings, *roles: Role) -> dict[Role, int]:
             "Run `stream-bandit init` with the same settings, or check --prefix and the right to describe topics."
         )
     counts = {role: counts[role] for role in wanted}
-    _check_shape(settings, counts)
+    _check_partition_counts(settings, counts)
     return counts
 
 
@@ -85,7 +85,7 @@ def create_topics(settings: Settings, partitions: int | None = None, replication
     shards = existing.get("requests") or partitions or existing.get("decisions") or DEFAULT_PARTITIONS
     sizes = {"catalog": 1, "dead-letters": 1, "requests": shards, "decisions": shards}
     missing = {role: sizes.get(role, partitions or shards) for role in settings.roles() if role not in existing}
-    _check_shape(settings, existing | missing)
+    _check_partition_counts(settings, existing | missing)
     if not missing:
         return []
     replicas = replication or min(_REPLICAS, len(cluster.metadata().brokers))
@@ -96,9 +96,9 @@ def create_topics(settings: Settings, partitions: int | None = None, replication
         for role, size in missing.items()
     ]
     created = []
-    for name, outcome in cluster.admin.create_topics(new, request_timeout=_CREATE_TIMEOUT_S).items():
+    for name, future in cluster.admin.create_topics(new, request_timeout=_CREATE_TIMEOUT_S).items():
         try:
-            outcome.result()
+            future.result()
             created.append(name)
         except KafkaException as error:
             if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:  # Another `init` may have been quicker.
@@ -155,7 +155,7 @@ def _risks_of(role: Role, config: Mapping[str, str], replicas: int, brokers: int
         yield f"has max.message.bytes={most}, so {lost}", "Set it to 1048588, Kafka's default"
 
 
-def _check_shape(settings: Settings, counts: dict[Role, int]) -> None:
+def _check_partition_counts(settings: Settings, counts: dict[Role, int]) -> None:
     if counts.get("catalog", 1) != 1:
         raise StreamBanditError(
             f"{settings.topic('catalog')} has {counts['catalog']} partitions, but the catalog needs exactly one, "

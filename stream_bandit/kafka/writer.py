@@ -1,4 +1,4 @@
-"""Writes to Kafka, and turns every way in which Kafka can say no into a `Refusal`."""
+"""Writes to Kafka, and reports every kind of failed write as a `Refusal`."""
 
 import threading
 import time
@@ -18,12 +18,12 @@ from stream_bandit.kafka.config import producer_config
 from stream_bandit.settings import Role, Settings
 
 _STALLED_S = 5.0
-_PATIENCE_FOR_PARTITION_S = 15.0
-_PATIENCE_AFTER_STOP_S = 10.0
+_PARTITION_WAIT_S = 15.0
+_WAIT_AFTER_STOP_S = 10.0
 _REPLY_TIMEOUT_MS = 30_000
 _LAST_REPLIES_S = 1.0
 # A delivery report costs as much as sending does, so only one message in this many bytes asks for one.
-# That is enough to hear Kafka's reason when it refuses a large message or a large batch.
+# That is enough to get Kafka's reason when it refuses a large message or a large batch.
 _REPORT_EVERY_BYTES = 16_384
 _SIZE_MEMORY_S = 600  # After this long a refused size is tried again, as the topic's limit may have been raised.
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
@@ -39,7 +39,7 @@ class KafkaWriter:
         # Replies have a queue of their own, so that trouble with their topic cannot hold up decisions.
         expiring = {"message.timeout.ms": _REPLY_TIMEOUT_MS}
         self._reply_producer = Producer(self._config | expiring) if settings.replies else None
-        self._tickets = count()
+        self._write_numbers = count()
         self._waiting: dict[int, tuple[str, float]] = {}  # The topic and time of each reported write, oldest first.
         self._batch_bytes = int(self._config["batch.size"])
         self._batches_are_too_large = False
@@ -60,11 +60,11 @@ class KafkaWriter:
         def send_with_report(row: int) -> None:
             number = numbers[row]
 
-            def on_done(outcome: int | Refusal) -> None:
-                if isinstance(outcome, Refusal):
-                    refusals.setdefault(number, outcome)
+            def on_done(result: int | Refusal) -> None:
+                if isinstance(result, Refusal):
+                    refusals.setdefault(number, result)
                 if row == lasts[number] and number in on_last:
-                    on_last[number](refusals.get(number, outcome))
+                    on_last[number](refusals.get(number, result))
 
             self._produce(topic, keys[row], values[row], on_done, partition=number)
 
@@ -143,18 +143,18 @@ class KafkaWriter:
     def _produce(
         self, topic: str, key: bytes | None, value: bytes | None, on_done: Acknowledge, **options: Any
     ) -> None:
-        """Queue a message whose outcome is reported, waiting for room in the queue if need be."""
-        ticket, began, size = next(self._tickets), time.monotonic(), len(key or b"") + len(value or b"")
-        self._waiting[ticket] = topic, began
+        """Queue a message whose result is reported, waiting for room in the queue if need be."""
+        write_number, began, size = next(self._write_numbers), time.monotonic(), len(key or b"") + len(value or b"")
+        self._waiting[write_number] = topic, began
 
         def report(error: KafkaError | None, message: Message | None) -> None:
-            del self._waiting[ticket]
+            del self._waiting[write_number]
             if error is None:
                 assert message is not None
                 on_done(message.offset() or 0)
             elif error.code() != KafkaError._PURGE_QUEUE and error.code() != KafkaError._PURGE_INFLIGHT:
                 if error.code() in _TOO_LARGE and topic == self._settings.topic("decisions"):
-                    self._learn_too_large(size)
+                    self._note_too_large(size)
                 on_done(Refusal(error.str()))
 
         while True:
@@ -169,15 +169,15 @@ class KafkaWriter:
                 if error.args[0].code() != KafkaError._UNKNOWN_PARTITION:
                     report(error.args[0], None)
                     return
-                if time.monotonic() - began > _PATIENCE_FOR_PARTITION_S:
+                if time.monotonic() - began > _PARTITION_WAIT_S:
                     raise TopicMissing(f"The topic {topic} has no partition {options.get('partition')}.") from None
                 with suppress(KafkaException):  # The partition may be newer than the producer's metadata.
                     self._producer.list_topics(topic, _STALLED_S)
             self._producer.poll(0.05)
-            if self._stop.is_set() and time.monotonic() - began > _PATIENCE_AFTER_STOP_S:
+            if self._stop.is_set() and time.monotonic() - began > _WAIT_AFTER_STOP_S:
                 raise BrokerUnavailable("Stopped while Kafka was not taking decisions. The next start recovers.")
 
-    def _learn_too_large(self, size: int) -> None:
+    def _note_too_large(self, size: int) -> None:
         # Kafka's limit applies to a batch. A message that is larger than our batches was alone in its own.
         if size >= self._batch_bytes:
             self._refused_size, self._refused_at = min(size, self.refused_size() or size), time.monotonic()

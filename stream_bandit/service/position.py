@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import structlog
 
 from stream_bandit.columns.bundle import nest, pack, section, unpack
 from stream_bandit.columns.fifo import concatenate, take
@@ -14,9 +13,8 @@ from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex, group_equal
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.broker import TopicOffsets
+from stream_bandit.logs import log
 from stream_bandit.settings import Role, Settings
-
-log = structlog.get_logger()
 
 _REPLACED = "but the topic was deleted and created again, or cut short, or another deployment has this --prefix"
 

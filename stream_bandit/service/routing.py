@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import structlog
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.kafka.broker import Broker, Messages, Refusal, TopicOffsets
+from stream_bandit.logs import log
 from stream_bandit.service.monitoring.monitor import Monitor
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.service.partitioners import PartitionerAgreement, ids_to_key_by, keys_for, partitions_for
@@ -21,8 +21,6 @@ from stream_bandit.service.position import Position
 from stream_bandit.settings import Role, Settings
 from stream_bandit.store import Store
 from stream_bandit.timing import Clock, Throttle
-
-log = structlog.get_logger()
 
 HEADER = "stream-bandit-forwarded"
 _ORIGIN = re.compile(rb"(\d{1,18}) (-?\d{1,18}) (\d{1,5}/\d{1,5}/[a-z0-9+]{1,20}) ([\w.-]*)")
@@ -55,8 +53,8 @@ def origins_of(messages: Messages) -> dict[int, Origin]:
 
 
 class Routed(NamedTuple):
-    forwarded: Array  # a mask of the requests that another shard will answer
-    not_forwarded: int  # how many belong on another shard but could not be sent there
+    forwarded: Array  # A mask of the requests that another shard will answer.
+    not_forwarded: int  # How many belong on another shard but could not be sent there.
 
 
 class Router:

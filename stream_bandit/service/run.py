@@ -7,18 +7,17 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import pyarrow as pa
-import structlog
 
 from stream_bandit import Engine
 from stream_bandit.kafka.client import KafkaBroker
 from stream_bandit.kafka.topics import check_topics
+from stream_bandit.logs import log
 from stream_bandit.service.monitoring.endpoints import Endpoints
 from stream_bandit.service.partitioners import partitions_for
 from stream_bandit.service.worker import Worker
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 
-log = structlog.get_logger()
 _PLAIN_AD = {"features": {"kind": "a"}}
 _RULED_AD = {
     "targeting": {"round": ["0", "1", "2"]},

@@ -20,12 +20,12 @@ from contextlib import ExitStack
 from uuid import uuid4
 
 import numpy as np
-import structlog
 
 from stream_bandit import wire
 from stream_bandit.engine import Metrics
 from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.broker import Broker, BrokerUnavailable, TopicMissing
+from stream_bandit.logs import log
 from stream_bandit.service.checkpoint import recovery
 from stream_bandit.service.checkpoint.checkpointer import Checkpointer
 from stream_bandit.service.context import ModelChanges, WorkerContext
@@ -37,8 +37,6 @@ from stream_bandit.service.session import Session
 from stream_bandit.settings import Settings
 from stream_bandit.store import Fenced, Rewound, Store, StoreUnavailable
 from stream_bandit.timing import BackgroundCall, Clock, SystemClock
-
-log = structlog.get_logger()
 
 _WAIT_S = 0.05
 _HANDOVER_S = 10.0

@@ -1,4 +1,4 @@
-"""Checkpoints in SQL: Postgres for production, SQLite for the demo."""
+"""Stores checkpoints in SQL: Postgres for production, and SQLite for the demo. Start reading at `store.py`."""
 
 from stream_bandit.store.database import Fenced, Rewound, StoreUnavailable
 from stream_bandit.store.evidence_log import EvidenceDelta, LogEntry

@@ -16,7 +16,7 @@ _TALLIES = ("books", "limits")  # What was only learned about an ad is not kept.
 
 
 class Archive:
-    """To write, the caller must hold the deployment's lock."""
+    """Reads and writes the archive table. To write, the caller must hold the deployment's lock."""
 
     def __init__(self, connection: sa.Connection, deployment: str) -> None:
         self._connection, self._deployment, self._log = connection, deployment, EvidenceLog(connection, deployment)

@@ -13,13 +13,13 @@ from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.store.tables import VERSION_TABLE, shards
 
 REVISION = "0004"
-_ROWS_PER_STATEMENT = 5000
+ROWS_PER_STATEMENT = 5000
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg", "sqlite": "sqlite"}
 # A dead server or network must show up as an error within seconds. The URL can override each of these.
 _POSTGRES_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "5"}
 # A worker that freezes in mid-checkpoint must not keep the deployment's lock from the others, so the server ends a
 # transaction that is idle for this long. A worker that is merely slow asks for more time when it tries again.
-_IDLE_S, _LONGEST_IDLE_S = 5, 160
+IDLE_S, _LONGEST_IDLE_S = 5, 160
 # With synchronous_commit off, a server process that crashes could lose commits without a change of identity.
 _POSTGRES_LOCKING = sa.text("""
     SELECT set_config('idle_in_transaction_session_timeout', :idle, true), set_config('lock_timeout', '20s', true),
@@ -50,7 +50,7 @@ class Rewound(StreamBanditError):
 
 def in_statements(rows: int) -> list[slice]:
     """Split rows among statements. A transaction is idle while one is built, and the server ends a long idle one."""
-    return [slice(start, start + _ROWS_PER_STATEMENT) for start in range(0, rows, _ROWS_PER_STATEMENT)]
+    return [slice(start, start + ROWS_PER_STATEMENT) for start in range(0, rows, ROWS_PER_STATEMENT)]
 
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
@@ -75,19 +75,19 @@ class Database:
         # PgBouncer in transaction mode gives each transaction any server connection, which lacks what was prepared.
         options = {"prepare_threshold": None} if self._is_postgres else {}
         self._engine = sa.create_engine(parsed, pool_pre_ping=True, hide_parameters=True, connect_args=options)
-        self._idle_s = _IDLE_S
+        self._idle_s = IDLE_S
 
     @contextmanager
     def transaction(self, locking: bool = False) -> Iterator[sa.Connection]:
-        """Pass `locking` for one that writes, so that others never wait long for its locks."""
+        """Open a transaction. Pass `locking` if it writes, so that others never wait long for its locks."""
         began = time.monotonic()
         try:
             with self._engine.begin() as connection:
                 if locking and self._is_postgres:
                     connection.execute(_POSTGRES_LOCKING, {"idle": f"{self._idle_s}s"})
                 yield connection
-            if locking and time.monotonic() - began < _IDLE_S:
-                self._idle_s = _IDLE_S
+            if locking and time.monotonic() - began < IDLE_S:
+                self._idle_s = IDLE_S
         except sa.exc.DBAPIError as error:
             if locking and error.connection_invalidated and time.monotonic() - began >= self._idle_s:
                 self._idle_s = min(2 * self._idle_s, _LONGEST_IDLE_S)
@@ -96,14 +96,14 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """A transaction whose queries all see the same checkpoints."""
+        """Open a transaction whose queries all see the same checkpoints."""
         with self.transaction() as connection:
             start = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ" if self._is_postgres else "BEGIN"
             connection.exec_driver_sql(start)
             yield connection
 
     def identity(self, connection: sa.Connection) -> str:
-        """A name that changes whenever commits may have been lost: at a restart, a failover or a restore.
+        """Return a name that changes whenever commits may have been lost: at a restart, a failover or a restore.
 
         Raises StoreUnavailable on a read-only replica, whose state is not the deployment's until it is promoted.
         """

@@ -1,4 +1,7 @@
-"""The deployment's evidence: a numbered log of changes, summed now and then into a dated base."""
+"""Stores the deployment's evidence as a numbered log of changes.
+
+Now and then the changes are summed into a base, so that a new reader needs only the last base and what follows it.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,11 +17,11 @@ from stream_bandit.store.database import Rewound, StoreUnavailable, upsert
 from stream_bandit.store.tables import deployments, evidence, rows_of
 
 CHANGES_PER_BASE = 64
-ROLLBACK = "rollback"  # the token of a rollback's change, and of the base that undoes it
-WARM_START = "warm start"  # the token of a warm start's change
+ROLLBACK = "rollback"  # The token of a rollback's change, and of the base that undoes it.
+WARM_START = "warm start"  # The token of a warm start's change.
 ARCHIVE = "archive"  # The token of a change that frees long-removed ads, or brings them back.
 _MINUTE, _HOUR = 60_000, 3_600_000
-# Up to each age, one base is kept for every so long.
+# Each pair is an age, and the interval at which bases up to that age are kept.
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
 
 
@@ -32,14 +35,14 @@ class LogEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class EvidenceDelta:
-    """Evidence that the reader has not seen, up to and including the change `latest`."""
+    """Evidence that the reader has not seen, up to and including the entry `latest`."""
 
     latest: LogEntry
     parts: list[Arrays]
-    complete: bool  # the parts sum to all the evidence there is, the reader's own included
-    model_changes: Sequence[LogEntry] = ()  # the rollbacks and warm starts among them
+    complete: bool  # The parts sum to all the evidence there is, the reader's own included.
+    model_changes: Sequence[LogEntry] = ()  # The rollbacks and warm starts among them.
     server: str = ""
-    lease: Arrays | None = None  # granted to the checkpoint that was saved
+    lease: Arrays | None = None  # Granted to the checkpoint that was saved.
 
     def total(self) -> Ledger:
         """Add the parts together."""
@@ -61,44 +64,46 @@ class EvidenceLog:
         return self._connection.scalar(query) or 0
 
     def append(self, token: str, time: int, change: Arrays) -> int:
-        """The caller holds the deployment's lock, so the numbers have no gaps."""
+        """Add a change and return its number. The caller holds the deployment's lock, so the numbers have no gaps."""
         seq = self.latest() + 1
         row = rows_of(self._deployment, deployments)
         self._connection.execute(deployments.update().where(row).values(evidence_seq=seq))
         self._insert(False, seq, token, time, change)
         return seq
 
-    def change(self, seq: int) -> LogEntry | None:
-        """The change with this number, unless it has been summed into a base and deleted."""
+    def entry(self, seq: int) -> LogEntry | None:
+        """Return the entry with this number, unless it has been summed into a base and deleted."""
         if not seq:
             return LogEntry()
         return next(iter(self._find(evidence.c.seq == seq)), None)
 
-    def lost(self, changes: Iterable[LogEntry]) -> list[LogEntry]:
-        """Those that the log has no longer reached, or whose numbers other changes have taken."""
+    def lost(self, entries: Iterable[LogEntry]) -> list[LogEntry]:
+        """Return those of these entries that are past the log's end, or whose numbers other entries have taken."""
         latest = self.latest()
-        return [change for change in changes if change.seq > latest or self.change(change.seq) not in (None, change)]
+        return [entry for entry in entries if entry.seq > latest or self.entry(entry.seq) not in (None, entry)]
 
-    def require(self, change: LogEntry) -> None:
-        if self.lost([change]):
-            raise Rewound(f"change number {change.seq} of the evidence")
+    def require(self, entry: LogEntry) -> None:
+        """Raise Rewound if the log has lost this entry."""
+        if self.lost([entry]):
+            raise Rewound(f"change number {entry.seq} of the evidence")
 
     def since(self, seen: LogEntry | None, own_token: str = "") -> EvidenceDelta:
-        """Other writers' changes after `seen`; or everything, if that is None or too old to be checked."""
+        """Return other writers' changes after `seen`, or everything if that is None or too old to be checked."""
         latest = self.latest()
         if seen is not None:
             self.require(seen)
-            if self.change(seen.seq) and (parts := self._between(seen.seq, latest, own_token)) is not None:
-                return self._news(seen.seq, latest, parts, complete=False)
+            if self.entry(seen.seq) and (parts := self._between(seen.seq, latest, own_token)) is not None:
+                return self._delta(seen.seq, latest, parts, complete=False)
         return self.through(latest)
 
     def through(self, seq: int) -> EvidenceDelta:
+        """Return all the evidence up to and including this number."""
         newest = sa.select(evidence.c.seq, evidence.c.data).where(self._bases, evidence.c.seq <= seq)
         base = self._connection.execute(newest.order_by(evidence.c.seq.desc()).limit(1)).first()
         parts = self._between(base.seq if base else 0, seq)
         if parts is None:
             raise StoreUnavailable(f"The table {evidence.name} lacks some of the changes up to number {seq}.")
-        return self._news(0, seq, [unpack(base.data)[0], *parts] if base else parts, complete=True)
+        return self._delta(0, seq, [unpack(base.data)[0], *parts] if base else parts, complete=True)
 
     def needs_base(self, seq: int) -> bool:
         base = self._connection.scalar(sa.select(sa.func.max(evidence.c.seq)).where(self._bases))
@@ -110,7 +115,7 @@ class EvidenceLog:
         self._insert(True, seq, ROLLBACK, time, contents)
 
     def summed(self, seq: int, event_time: int) -> Arrays:
-        """The contents of a base at this number."""
+        """Return the contents of a base at this number."""
         ledger = self.through(seq).total()
         forget_past_periods(ledger, event_time)
         ledger.drop_freed()
@@ -131,10 +136,10 @@ class EvidenceLog:
                 periods.add((spacing, base.created_at // spacing))
         self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq.in_(surplus)))
 
-    def _news(self, after: int, through: int, parts: list[Arrays], complete: bool) -> EvidenceDelta:
+    def _delta(self, after: int, through: int, parts: list[Arrays], complete: bool) -> EvidenceDelta:
         in_range = evidence.c.seq.between(after + 1, through)
         model_changes = self._find(in_range & evidence.c.token.in_([ROLLBACK, WARM_START])) if parts else []
-        return EvidenceDelta(self.change(through) or LogEntry(through), parts, complete, model_changes)
+        return EvidenceDelta(self.entry(through) or LogEntry(through), parts, complete, model_changes)
 
     def _find(self, condition: sa.ColumnElement[bool]) -> list[LogEntry]:
         query = sa.select(*evidence.c["seq", "token", "created_at"]).where(self._changes, condition)

@@ -1,7 +1,7 @@
-"""Earlier states of what was learned, and the way back to one.
+"""Lists earlier states of what was learned, and rolls back to one of them.
 
-Evidence is a sum, so a rollback is one more change in the log: the earlier state less the present one. Workers take
-it in like any other worker's change. Offsets and the books are not involved.
+Evidence is a sum, so a rollback is one more change in the log: the earlier state minus the present one. Workers apply
+it like any other worker's change. Offsets, counts and spend are not rolled back.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class RetainedState:
 @dataclass(frozen=True)
 class Rollback:
     target: RetainedState
-    latest: LogEntry  # the change that `present` runs through
+    latest: LogEntry  # The change that `present` runs through.
     present: Arrays
     change: Arrays
 
@@ -45,13 +45,13 @@ class History:
         self._changes = self._ours & ~evidence.c.is_base
 
     def states(self) -> list[RetainedState]:
-        """Oldest first: the dated bases, and every recent change."""
+        """Return the retained states, oldest first: the bases, and every recent change."""
         query = sa.select(*evidence.c["seq", "created_at", "is_base", "token"]).where(self._ours)
         rows = self._connection.execute(query.order_by(evidence.c.seq, evidence.c.is_base))
         return [RetainedState(seq, time, is_base, is_base and token == ROLLBACK) for seq, time, is_base, token in rows]
 
     def plan(self, to_ms: int, now_ms: int) -> Rollback:
-        """The way back to the last state retained from that time or before."""
+        """Work out the change that leads back to the last state retained from that time or before."""
         states, latest = self.states(), self._log.latest()
         # Workers' clocks differ a little, so a change may bear an earlier time than the one before it.
         first_later = min((state.seq for state in states if state.time > to_ms), default=latest + 1)
@@ -64,7 +64,7 @@ class History:
         present = everything.total().save()
         if target.is_base:
             then = self._log.through(target.seq).total()
-            then.ads.keep(np.flatnonzero(~self._archive.holds(then.ads.keys)))  # An ad that was freed since stays so.
+            then.ads.keep(np.flatnonzero(~self._archive.holds(then.ads.keys)))  # Ads freed since then stay freed.
             then.drop_freed()
             change.merge(_learned(then.save(), 1))
             change.merge(_learned(present, -1))
@@ -76,7 +76,7 @@ class History:
         return Rollback(target, everything.latest, present, change.save())
 
     def apply(self, rollback: Rollback, now_ms: int) -> None:
-        """The caller holds the deployment's lock. The state as of `now_ms` is kept, so that this can be undone."""
+        """Append the rollback, and keep the present state so that it can be undone. The caller holds the lock."""
         self._log.require(rollback.latest)
         since = sa.select(evidence.c.seq).where(self._changes, evidence.c.seq > rollback.latest.seq)
         if self._connection.scalar(since.where(evidence.c.token == ROLLBACK)):
@@ -86,7 +86,7 @@ class History:
 
 
 def _learned(contents: Arrays, sign: int) -> Arrays:
-    """Without the tallies of what happened, and with the sums multiplied by `sign`."""
+    """Return only what was learned, without counts and spend, and with its sums multiplied by `sign`."""
     return {
         path: array * sign if path.endswith("/sums") else array
         for path, array in contents.items()

@@ -1,4 +1,4 @@
-"""One deployment's state in the database. An epoch on each shard fences out its former owners."""
+"""Stores one deployment's state in the database. An epoch on each shard fences out its former owners."""
 
 import time
 from collections.abc import Collection, Generator, Mapping
@@ -27,13 +27,13 @@ class StoredShard:
     shard: int
     epoch: int
     checkpoint: str | None
-    position: bytes | None  # before its first checkpoint: shard 0's, from when this shard appeared
+    position: bytes | None  # Until its first checkpoint, this is shard 0's from when the shard appeared.
 
 
 @dataclass(frozen=True)
 class ClaimedShards:
     shards: list[StoredShard]
-    states: dict[str, bytes]  # by checkpoint token
+    states: dict[str, bytes]  # The workers' states, by checkpoint token.
     catalog_topic_id: str | None
     server: str
 
@@ -50,14 +50,14 @@ class ShardCheckpoint:
 class Checkpoint:
     """All that changed on one worker since its last checkpoint. It is stored whole or not at all."""
 
-    token: str  # unique, so that writing it again after a lost reply changes nothing
+    token: str  # It is unique, so writing the checkpoint again after a lost reply changes nothing.
     time: int
     shards: list[ShardCheckpoint]
     changes: Changes
     counts: dict[str, int]  # The worker's own, such as dead letters. The engine's are in `changes`.
-    catalog: dict[str, dict[str, Any] | None]  # None removes the ad
-    catalog_position: tuple[str, int] | None  # topic id and next offset, from the owner of shard 0 only
-    shard_count: int = 0  # of the whole deployment, since a rewound database may lack some shards' rows
+    catalog: dict[str, dict[str, Any] | None]  # None removes the ad.
+    catalog_position: tuple[str, int] | None  # The topic id and next offset, from the owner of shard 0 only.
+    shard_count: int = 0  # The whole deployment's, since a rewound database may lack some shards' rows.
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,15 @@ class LastSeen:
     """What a worker last wrote to the database and read from it. The store checks that all of it is still there."""
 
     owner: str
-    epochs: dict[int, int]  # by shard
-    checkpoints: dict[int, str | None]  # the token of each shard's last checkpoint
+    epochs: dict[int, int]  # By shard.
+    checkpoints: dict[int, str | None]  # The token of each shard's last checkpoint.
     evidence: LogEntry
-    server: str  # the identity of the database server, from `ClaimedShards` or `EvidenceDelta`
+    server: str  # The identity of the database server, from `ClaimedShards` or `EvidenceDelta`.
 
 
 class Store:
+    """All that workers and commands read from the database or write to it. Any call may raise StoreUnavailable."""
+
     def __init__(self, url: str, deployment: str) -> None:
         self._database = Database(url)
         self._deployment, self._ours = deployment, partial(rows_of, deployment)
@@ -116,7 +118,7 @@ class Store:
             return ClaimedShards(claimed, {row.token: row.state for row in states}, connection.scalar(topic_id), server)
 
     def segments(self, of_shards: Collection[int]) -> Generator[bytes]:
-        """Oldest first. Only an owner changes a shard's segments, so after a claim they hold still."""
+        """Yield these shards' segments, oldest first. Only an owner changes them, so they are stable after a claim."""
         query = sa.select(segments.c.data).where(self._ours(segments), segments.c.shard.in_(of_shards))
         with self._database.transaction() as connection:
             yield from connection.scalars(query.order_by(segments.c.newest).execution_options(yield_per=64))
@@ -129,22 +131,22 @@ class Store:
         checkpoint.changes.segments()  # They are built once, and that is too slow for inside the transaction.
         with self._database.transaction(locking=True) as connection:
             server = self._database.identity(connection)
-            # The bulk goes first, so that other workers do not wait for it.
+            # The segments are large, so they are written before taking the lock that other workers wait for.
             self._add_segments(connection, checkpoint)
             self._lock(connection)
             EvidenceLog(connection, self._deployment).require(seen.evidence)
             if not self._fence(connection, seen, checkpoint.token):
                 self._write(connection, checkpoint)
             lease = self._lease(connection, checkpoint, seen, server)
-        news = self._news(seen, checkpoint.token)
-        if news.latest.seq:
-            self._compact(checkpoint, news.latest)
-        return replace(news, lease=lease)
+        delta = self._evidence_since(seen, checkpoint.token)
+        if delta.latest.seq:
+            self._compact(checkpoint, delta.latest)
+        return replace(delta, lease=lease)
 
     def read_evidence(self, seen: LastSeen | None = None) -> EvidenceDelta:
-        """The evidence that is new to a worker, with the same checks as `save`. With None, all the evidence."""
+        """Return all the evidence, or with `seen` what is new to that worker, after the same checks as `save`."""
         if seen is not None:
-            return self._news(seen)
+            return self._evidence_since(seen)
         with self._database.snapshot() as connection:
             return EvidenceLog(connection, self._deployment).since(None)
 
@@ -155,7 +157,7 @@ class Store:
             self._fence(connection, seen)
 
     def lost(self, changes: Collection[LogEntry]) -> list[LogEntry]:
-        """Those of these changes to the evidence that the database has lost by going back in time."""
+        """Return those of these entries that the database has lost by going back in time."""
         with self._database.snapshot() as connection:
             return EvidenceLog(connection, self._deployment).lost(changes)
 
@@ -176,12 +178,12 @@ class Store:
             return kept
 
     def catalog(self) -> tuple[dict[str, dict[str, Any]], int]:
-        """The checkpointed ads by id, and the offset in the catalog topic from which to read on."""
+        """Return the checkpointed ads by id, and the offset in the catalog topic from which to read on."""
         with self._database.transaction() as connection:
             return ReadableRows(connection, self._deployment).catalog()
 
     def newest_state(self) -> bytes | None:
-        """That of the latest checkpoint of any worker."""
+        """Return the worker state of the latest checkpoint of any worker."""
         pointed_to = sa.and_(self._ours(shards), shards.c.checkpoint == checkpoints.c.token)
         query = sa.select(checkpoints.c.state).join(shards, pointed_to).where(self._ours(checkpoints))
         with self._database.transaction() as connection:
@@ -193,6 +195,7 @@ class Store:
             return ReadableRows(connection, self._deployment).ad_ids(keys)
 
     def status(self) -> dict[str, Any]:
+        """Return the totals, ads, lift and shards that `stream-bandit status` shows."""
         columns = shards.c["shard", "owner", "epoch", "requests_offset", "lag", "checkpointed_at"]
         with self._database.snapshot() as connection:
             rows = ReadableRows(connection, self._deployment)
@@ -211,8 +214,8 @@ class Store:
             return History(connection, self._deployment).states()
 
     def roll_back(self, to_ms: int, now_ms: int) -> RetainedState:
-        """Return what was learned to the last state retained from `to_ms` or before, and say which that was."""
-        # Planned outside the lock, which the workers' checkpoints wait for.
+        """Roll what was learned back to the last state retained from `to_ms` or before, and return that state."""
+        # The plan is made outside the lock, because the workers' checkpoints wait for that.
         with self._database.snapshot() as connection:
             rollback = History(connection, self._deployment).plan(to_ms, now_ms)
         with self._database.transaction(locking=True) as connection:
@@ -234,7 +237,7 @@ class Store:
         with self._database.transaction() as connection:
             return WorkerRows(connection, self._deployment).running(now_ms)
 
-    def _news(self, seen: LastSeen, own_token: str = "") -> EvidenceDelta:
+    def _evidence_since(self, seen: LastSeen, own_token: str = "") -> EvidenceDelta:
         with self._database.snapshot() as connection:
             server = self._database.identity(connection)
             if not own_token:  # A checkpoint has just passed the fence.
@@ -245,6 +248,7 @@ class Store:
         return shards.update().where(self._ours(shards), shards.c.shard == shard)
 
     def _lock(self, connection: sa.Connection) -> None:
+        """Take the deployment's lock until the transaction ends, creating its row if need be."""
         insert = upsert(connection, deployments).values(deployment=self._deployment, evidence_seq=0, catalog_offset=0)
         unchanged = {"evidence_seq": deployments.c.evidence_seq}
         connection.execute(insert.on_conflict_do_update(index_elements=deployments.primary_key, set_=unchanged))
@@ -262,7 +266,10 @@ class Store:
         return any(rows[shard].checkpoint == token for shard in seen.epochs)
 
     def _shard_rows(self, connection: sa.Connection, owner: str, held: Mapping[int, int]) -> dict[int, sa.Row[Any]]:
-        """Each shard's owner, epoch and checkpoint. Raises Fenced if another worker has claimed any of `held`."""
+        """Return each shard's owner, epoch and checkpoint.
+
+        Raises Fenced if another worker has claimed any of `held`.
+        """
         query = sa.select(*shards.c["shard", "owner", "epoch", "checkpoint"]).where(self._ours(shards))
         rows = {row.shard: row for row in connection.execute(query)}
         # A rewound database issues epochs again, so the same epoch under another owner's name is a later claim too.
@@ -271,7 +278,7 @@ class Store:
         return rows
 
     def _lease(self, connection: sa.Connection, checkpoint: Checkpoint, seen: LastSeen, server: str) -> Arrays | None:
-        """Grant the checkpoint its lease, once. A dead worker's lease goes with its row, when no shard needs that.
+        """Grant the checkpoint its lease, once. A dead worker's lease ends when its last shard is checkpointed again.
 
         A lease is stamped with the server that its worker knew. Under any other server it may not be that worker's
         last, so it counts as unknown, and nothing new is granted until its shards have been checkpointed again.
@@ -283,18 +290,19 @@ class Store:
         if checkpoint.token in stored:
             return stored[checkpoint.token][0]
         known = {token: lease for token, (lease, notes) in stored.items() if notes.get("server") == server}
-        # From the shards, since an owner that has yet to checkpoint may be serving too.
+        # This goes by the shards, since an owner that has yet to checkpoint may be serving too.
         token_of = {shard: row.checkpoint for shard, row in self._shard_rows(connection, seen.owner, {}).items()}
         others = {token_of.get(shard) for shard in {*token_of, *range(checkpoint.shard_count)}} - {checkpoint.token}
         if seen.server != server:
             others.add(None)  # This worker's own shards may have had an owner whose claim was lost.
-        news = EvidenceLog(connection, self._deployment).since(seen.evidence, checkpoint.token)
-        lease = claim.grant(news.parts, news.complete, [known.get(token, {}) for token in others])
+        delta = EvidenceLog(connection, self._deployment).since(seen.evidence, checkpoint.token)
+        lease = claim.grant(delta.parts, delta.complete, [known.get(token, {}) for token in others])
         own = checkpoints.update().where(self._ours(checkpoints), checkpoints.c.token == checkpoint.token)
         connection.execute(own.values(lease=pack(lease, {"server": seen.server})))
         return lease
 
     def _compact(self, checkpoint: Checkpoint, latest: LogEntry) -> None:
+        """Sum the evidence log into a new base, if enough changes have been added since the last one."""
         # The sum is worked out in a transaction that holds no lock, since it can take long.
         with self._database.snapshot() as connection:
             log = EvidenceLog(connection, self._deployment)
@@ -339,7 +347,7 @@ class Store:
             archive.free(changes.freed, checkpoint.time)
         if checkpoint.catalog_position is not None:
             rows.update_catalog(checkpoint.catalog, *checkpoint.catalog_position)
-            # No worker is leased a new limit before this one has stored it, so the spend is always back in time.
+            # No worker is leased a new limit before this one has stored it, so archived spend is always restored first.
             records = [record for record in checkpoint.catalog.values() if record]
             campaigns = campaign_keys(list({record.get("campaign_id") for record in records} - {None}))
             archive.restore(np.append(keys_of([record["ad_id"] for record in records]), campaigns), checkpoint.time)

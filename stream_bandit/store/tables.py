@@ -47,9 +47,9 @@ checkpoints = _table(
     "checkpoints",
     Column("token", Text, primary_key=True),
     Column("state", LargeBinary, nullable=False),
-    Column("lease", LargeBinary),  # the most that its worker may use of each limit after this checkpoint
+    Column("lease", LargeBinary),  # The most that its worker may use of each limit after this checkpoint.
 )
-# The impressions and marks that a shard gained between two checkpoints. Written once, deleted on expiry.
+# The impressions and matched events that a shard gained between two checkpoints. A row is deleted when it expires.
 segments = _table(
     "segments",
     Column("shard", Integer, primary_key=True),

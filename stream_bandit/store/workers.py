@@ -57,7 +57,7 @@ class WorkerRows:
 
 
 def values_by_setting(running: Iterable[RunningWorker]) -> dict[str, dict[str, list[str]]]:
-    """For each setting, each of its values as text, with the names of the workers that have that value."""
+    """Return each setting's values as text, each with the names of the workers that have that value."""
     found: dict[str, dict[str, list[str]]] = {}
     for worker in running:
         for setting, value in worker.settings.items():
@@ -67,6 +67,6 @@ def values_by_setting(running: Iterable[RunningWorker]) -> dict[str, dict[str, l
 
 
 def disagreements(running: Iterable[RunningWorker]) -> dict[str, dict[str, list[str]]]:
-    """The part of `values_by_setting` that changes results, and in which the workers differ."""
+    """Return the part of `values_by_setting` that changes results, and in which the workers differ."""
     found = values_by_setting(running)
     return {setting: values for setting, values in found.items() if len(values) > 1 and setting not in _FREE_TO_DIFFER}

@@ -1,4 +1,4 @@
-"""Messages to records and back. A bad message is set aside with its cause, and its batch-mates go on."""
+"""Turns Kafka values into records and back. A bad message is rejected with its cause, and the rest go on."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,13 +24,12 @@ from stream_bandit.wire.avro.schemas import ROLE_OF_KIND, own_schema, read_schem
 from stream_bandit.wire.records import events_of, requests_of, time_faults
 
 _Batch = TypeVar("_Batch", Requests, Events)
-_TOO_LARGE = f"the message is larger than {limits.MAX_MESSAGE_BYTES} bytes"
 
 
 class Decoded(NamedTuple):
-    records: pa.RecordBatch  # in our current schema
-    rows: Array  # the index of each record's message, ascending
-    rejected: list[tuple[int, str]]  # index and cause, ascending; tombstones are neither kept nor rejected
+    records: pa.RecordBatch  # These have our current schema.
+    rows: Array  # The index of each record's message, ascending.
+    rejected: list[tuple[int, str]]  # The index and cause, ascending. Tombstones are neither kept nor rejected.
 
     def without(self, faults: Iterable[tuple[Array, str]]) -> "Decoded":
         """Also reject the records in these masks, each for the first cause that applies."""
@@ -45,7 +44,10 @@ class Decoded(NamedTuple):
 
 
 class Codec:
-    """With a registry, any call may raise RegistryUnavailable; it has then changed nothing and can be repeated."""
+    """Encodes and decodes each kind of record.
+
+    With a registry, any call may raise RegistryUnavailable. It has then changed nothing, and can be repeated.
+    """
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class Codec:
     def from_settings(
         cls, settings: Settings, elapsed_ms: Callable[[], int] | None = None, executor: Executor | None = None
     ) -> Self:
-        """A worker passes its clock and its executor, which time and run the retries of failed registry calls."""
+        """Build a codec. A worker passes its clock and executor, which time and run retries of registry calls."""
         backoff = Backoff(elapsed_ms, executor)
         roles: dict[str, Any] = ROLE_OF_KIND
         return cls(
@@ -76,7 +78,7 @@ class Codec:
         )
 
     def prepare(self, kind: str) -> bytes:
-        """The header that we write. With a registry, the first call registers our schema."""
+        """Return the header that we write. With a registry, the first call registers our schema."""
         if kind not in self._headers:
             own = own_schema(kind)
             if self._registry is None or self._writers.takes_bare(kind):
@@ -92,17 +94,17 @@ class Codec:
     def encode_record(self, kind: str, record: Mapping[str, Any]) -> bytes:
         message = self.prepare(kind) + bodies.write_record(own_schema(kind), record)
         if len(message) > _most_bytes(kind):
-            raise InvalidInput(_TOO_LARGE)
+            raise InvalidInput(limits.MESSAGE_TOO_LARGE)
         return message
 
     def decode_record(self, kind: str, value: bytes) -> dict[str, Any]:
         if len(value) > _most_bytes(kind):
-            raise InvalidInput(_TOO_LARGE)
+            raise InvalidInput(limits.MESSAGE_TOO_LARGE)
         resolver, skip = self._writers.find(kind, framing.header_of(value))
         return resolver.read_one(value[skip:])
 
     def decode(self, kind: str, values: Sequence[bytes | None], now_ms: int | None = None) -> Decoded:
-        """With `now_ms`, also rejects times that are in seconds or far ahead."""
+        """Decode a batch. With `now_ms`, also reject times that are in seconds or far ahead."""
         rejected: list[tuple[int, str]] = []
         parts, kept = [], []
         for (resolver, skip), (rows, messages) in self._by_writer(kind, values, rejected).items():
@@ -122,6 +124,7 @@ class Codec:
         return decoded if now_ms is None else decoded.without(time_faults(records, now_ms))
 
     def requests(self, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Requests]:
+        """Decode requests, and return them also as the engine's batch."""
         return _usable(self.decode("request", values, now_ms), requests_of)
 
     def events(self, kind: str, values: Sequence[bytes | None], now_ms: int | None) -> tuple[Decoded, Events]:
@@ -138,7 +141,7 @@ class Codec:
         else:
             column = pa.array(values, pa.binary())
             oversized = pc.binary_length(column).fill_null(0).to_numpy() > most
-            rejected += zip(oversized.nonzero()[0].tolist(), repeat(_TOO_LARGE))
+            rejected += zip(oversized.nonzero()[0].tolist(), repeat(limits.MESSAGE_TOO_LARGE))
             groups = framing.rows_by_header(pc.if_else(oversized, None, column) if oversized.any() else column)
         found = defaultdict(list)
         for header, rows in groups.items():
@@ -159,7 +162,7 @@ def _most_bytes(kind: str) -> int:
 
 
 def _all_alike(values: Sequence[Any], most_bytes: int) -> bool:
-    """The usual batch: no tombstone, nothing too large, and one header throughout."""
+    """Return whether the batch has no tombstone, nothing too large, and one header throughout."""
     if not values or not all(values) or max(map(len, values)) > most_bytes:
         return False
     header = framing.header_of(values[0])
@@ -178,7 +181,7 @@ def _default_codec() -> Codec:
 
 
 def encode(kind: str, record: Mapping[str, Any]) -> bytes:
-    """A record (of a kind in schemas/, such as "request") as a Kafka value, in Avro single-object encoding.
+    """Return a record (of a kind in schemas/, such as "request") as a Kafka value, in Avro single-object encoding.
 
     Times are epoch milliseconds. Fields that are left out take their defaults.
     """
@@ -186,5 +189,5 @@ def encode(kind: str, record: Mapping[str, Any]) -> bytes:
 
 
 def decode(kind: str, value: bytes) -> dict[str, Any]:
-    """A single-object Kafka value as a dict with every field. Raises InvalidInput, naming the cause."""
+    """Return a single-object Kafka value as a dict with every field. Raises InvalidInput, naming the cause."""
     return _default_codec().decode_record(kind, value)

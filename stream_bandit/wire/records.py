@@ -1,4 +1,4 @@
-"""Between decoded records and what the engine takes and gives."""
+"""Converts between decoded records and the batches that the engine takes and returns."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -16,17 +16,18 @@ from stream_bandit.columns.key_index import group_equal
 from stream_bandit.engine import REASON_NAMES, DecisionRows, Events, Offer, Requests, events_from, requests_from
 from stream_bandit.wire.avro.schemas import own_schema
 
-_EARLIEST_MS = 10**11  # 1973 as milliseconds, and the year 5138 as seconds
+_EARLIEST_MS = 10**11  # This is 1973 as milliseconds, and the year 5138 as seconds.
 _MILLIS = pa.timestamp("ms")
 
 
 def requests_of(records: pa.RecordBatch) -> Requests:
-    """Takes request or decision records."""
-    names = own_schema("request").fields.keys() - {"reply_partition"}  # That one is the worker's business.
+    """Return the engine's batch for request records, or for the requests that decision records repeat."""
+    names = own_schema("request").fields.keys() - {"reply_partition"}  # Only the worker uses that field.
     return requests_from(**{name: records.column(name) for name in names})
 
 
 def events_of(records: pa.RecordBatch) -> Events:
+    """Return the engine's batch for click or render records, which have the same fields."""
     return events_from(**{name: records.column(name) for name in own_schema("click").fields})
 
 
@@ -51,9 +52,9 @@ def answer_columns(decisions: DecisionRows) -> dict[str, Any]:
 
 
 def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
-    """The requests' own columns, then the given ones: each a NumPy or Arrow array, or one value for all.
+    """Return the requests' own columns followed by the given ones.
 
-    A field that has a default may be left out.
+    Each is a NumPy or Arrow array, or one value for all rows. A field that has a default may be left out.
     """
     own, arrays, rows = own_schema("decision"), request_records.columns, len(request_records)
     for name, kind in islice(own.arrow_types.items(), len(arrays), None):
@@ -69,12 +70,12 @@ def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.Reco
 
 @lru_cache(maxsize=64)
 def _scalar(name: str, value: Any) -> pa.Scalar:
-    """Most of a decision's fields are the same from one batch to the next."""
+    """Return a cached scalar, since most of a decision's fields are the same from one batch to the next."""
     return pa.scalar(value, own_schema("decision").arrow_types[name])
 
 
 def to_dicts(records: pa.RecordBatch) -> list[dict[str, Any]]:
-    """A dict for each record, with times as epoch milliseconds and maps as dicts."""
+    """Return a dict for each record, with times as epoch milliseconds and maps as dicts."""
     columns = [column.view(pa.int64()) if column.type == _MILLIS else column for column in records.columns]
     dicts: list[dict[str, Any]] = pa.RecordBatch.from_arrays(columns, records.schema.names).to_pylist()
     for name in (field.name for field in records.schema if pa.types.is_map(field.type)):
@@ -84,7 +85,7 @@ def to_dicts(records: pa.RecordBatch) -> list[dict[str, Any]]:
 
 
 def time_faults(records: pa.RecordBatch, now_ms: int) -> Iterator[tuple[Array, str]]:
-    """Masks of the rows whose times cannot be right, each with its cause."""
+    """Yield masks of the rows whose times cannot be right, each with its cause."""
     names = records.column_names
     if "time" in names:
         times = records.column("time").to_numpy().view(np.int64)

@@ -42,7 +42,7 @@ def test_requests_wait_for_an_unreachable_registry_and_recovery_reads_framed_dec
     assert PASSWORD not in worker.log
 
 
-def test_a_click_whose_schema_is_forbidden_is_set_aside_and_the_others_count(deploy):
+def test_a_click_whose_schema_is_forbidden_is_a_dead_letter_and_the_others_count(deploy):
     site = deploy(shards=1)
     client = site.client
     with RegistryServer() as registry:

@@ -90,7 +90,7 @@ def test_tombstones_among_clicks_are_counted_and_passed(deploy):
     assert site.status()["totals"]["tombstones"] == 2
 
 
-def test_bytes_that_are_not_a_request_are_set_aside_once(deploy):
+def test_bytes_that_are_not_a_request_become_one_dead_letter(deploy):
     site = deploy(shards=1)
     good = REQUEST.encode(request_id="bad", time=now_ms(), user_id=USER_ID)
     bad = [good[:3], b"\x07" + good[1:], good[:-8], json.dumps({"user_id": USER_ID}).encode(), good + b"\0"]

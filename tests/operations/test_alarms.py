@@ -244,9 +244,9 @@ def test_a_feed_with_one_partition_that_does_not_advance(logs, role):
 def test_requests_that_wait_behind_an_open_transaction(logs):
     site = Site()
     broker = site.processes[0].broker
-    survey = broker.fetch_offsets
+    fetch_offsets = broker.fetch_offsets
     broker.fetch_offsets = lambda: (
-        (found := survey())
+        (found := fetch_offsets())
         | {"requests": replace(found["requests"], ends=[0, 0], high_watermarks=found["requests"].ends)}
     )
     broker.fetch_size = lambda role, _: 0 if role == "requests" else 1000

@@ -3,6 +3,7 @@
 import sqlite3
 from collections import Counter, defaultdict
 from itertools import count
+from uuid import uuid4
 
 import stream_bandit
 from stream_bandit.settings import Settings
@@ -14,14 +15,17 @@ OUTCOMES = ("requests", "clicks", "duplicate_clicks", "mismatched_clicks", "dead
 
 
 class Deployment:
-    def __init__(self, database="sqlite://", shards=2, ads="abc", **settings):
+    def __init__(self, database=None, shards=2, ads="abc", **settings):
         # With no partitioner, a request is answered on the shard that a test sends it to.
         defaults = {"policy": "thompson", "deadline_s": 0, "checkpoint_s": 1, "seed": 1, "partitioner": "off"}
         self.settings = Settings(**{**defaults, **settings})
         self.clock = Clock()
         sizes = {"requests": shards, "decisions": shards, "clicks": 2}
         self.cluster = Cluster(self.clock, {role: sizes.get(role, 1) for role in self.settings.roles()})
-        self.store = Store(database, self.settings.prefix)
+        # The database in memory has a name, so that backups can use a connection of their own.
+        in_memory = f"file:{uuid4().hex}?mode=memory&cache=shared"
+        self._connection = sqlite3.connect(in_memory, uri=True)
+        self.store = Store(database or f"sqlite:///{in_memory}&uri=true", self.settings.prefix)
         self.store.migrate()
         self.flaky_store = FlakyStore(self.store)
         self.processes = []
@@ -42,14 +46,12 @@ class Deployment:
 
     def back_up(self):
         backup = sqlite3.connect(":memory:")
-        with self.store._database.transaction() as connection:
-            connection.connection.driver_connection.backup(backup)
+        self._connection.backup(backup)
         return backup
 
     def restore(self, backup):
         """The database loses every commit since the backup, as it does when a lagging replica is promoted."""
-        with self.store._database.transaction() as connection:
-            backup.backup(connection.connection.driver_connection)
+        backup.backup(self._connection)
 
     def run(self, seconds=4, step_ms=250):
         for _ in range(seconds * 1000 // step_ms):

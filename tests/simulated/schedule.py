@@ -64,8 +64,8 @@ class Schedule:
         claimed = ("clicks", "duplicate_clicks", "mismatched_clicks", "late_clicks", "orphan_clicks")
         assert sum(totals[name] for name in claimed) == len(world.clicks)
         letters = world.cluster.topics["dead-letters"].logs[0]
-        set_aside = {(headers["topic"], headers["partition"], headers["offset"]) for *_, headers in letters}
-        unwritten = totals["dead_letters"] - len(set_aside)
+        written = {(headers["topic"], headers["partition"], headers["offset"]) for *_, headers in letters}
+        unwritten = totals["dead_letters"] - len(written)
         assert unwritten == 0 or (unwritten > 0 and self.refused_letters)
         if not self.wrote_late:
             assert all(len(decisions) == 1 for decisions in world.decisions().values())

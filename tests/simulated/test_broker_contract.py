@@ -194,13 +194,13 @@ def test_an_offset_that_does_not_exist_is_reported_and_never_reset(broker):
 def test_a_deleted_topic_is_named(cluster, broker):
     cluster.delete_clicks()
 
-    def survey_again():
+    def fetch_again():
         # While a topic is being deleted its partitions have no leader, and a worker too just asks again.
         with suppress(BrokerUnavailable):
             broker.fetch_offsets()
 
     with pytest.raises(TopicMissing, match="clicks"):
-        until(survey_again)
+        until(fetch_again)
 
 
 class Member:
@@ -257,8 +257,8 @@ def test_clicks_behind_an_open_transaction_count_as_unread(brokers, prefix):
     producer.flush()
 
     with closing(real.connect()) as broker:
-        extents = broker.fetch_offsets()
+        offsets = broker.fetch_offsets()
     producer.abort_transaction()
 
-    assert (extents["clicks"].ends, extents["catalog"].ends) == ([1, 0], [0])
-    assert (extents["clicks"].high_watermarks, extents["catalog"].high_watermarks) == ([1, 0], [1])
+    assert (offsets["clicks"].ends, offsets["catalog"].ends) == ([1, 0], [0])
+    assert (offsets["clicks"].high_watermarks, offsets["catalog"].high_watermarks) == ([1, 0], [1])

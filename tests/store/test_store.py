@@ -82,9 +82,9 @@ class Owner:
 
     def save(self, **changes):
         saved = checkpoint(self.seen.epochs, **changes)
-        news = self._store.save(saved, self.seen)
-        self.seen = replace(self.seen, checkpoints=dict.fromkeys(self.seen.epochs, saved.token), evidence=news.latest)
-        return news
+        delta = self._store.save(saved, self.seen)
+        self.seen = replace(self.seen, checkpoints=dict.fromkeys(self.seen.epochs, saved.token), evidence=delta.latest)
+        return delta
 
 
 def tries(delta):
@@ -127,9 +127,9 @@ def test_saving_a_checkpoint_again_changes_nothing(store):
 def test_a_writer_hears_of_others_evidence_but_not_its_own(store):
     Owner(store, [1]).save(shown=7)
 
-    news = Owner(store, [0]).save()
+    delta = Owner(store, [0]).save()
 
-    assert (tries(news), news.latest.seq, news.complete) == (7, 2, False)
+    assert (tries(delta), delta.latest.seq, delta.complete) == (7, 2, False)
 
 
 def test_tables_stop_growing_and_lose_no_evidence(store, sql, prefix, monkeypatch):
@@ -183,7 +183,7 @@ def test_a_database_without_tables_says_to_run_init(tmp_path):
 
 
 def test_a_catalog_that_takes_many_statements_is_stored_whole(store, monkeypatch):
-    monkeypatch.setattr(connections, "_ROWS_PER_STATEMENT", 7)
+    monkeypatch.setattr(connections, "ROWS_PER_STATEMENT", 7)
     ad_ids = [f"ad-{number:02}" for number in range(50)]
     ledger, keys, owner = Ledger(), keys_of(ad_ids), Owner(store, [0])
     ledger.books.merge(keys, np.column_stack([np.arange(1.0, 51), np.zeros((50, 2))]), shared=False)
@@ -200,7 +200,7 @@ def test_a_catalog_that_takes_many_statements_is_stored_whole(store, monkeypatch
 @pytest.fixture
 def impatient_store(database, prefix, monkeypatch):
     """On Postgres, which at first ends a transaction that is idle for a fifth of a second."""
-    monkeypatch.setattr(connections, "_IDLE_S", 0.2)
+    monkeypatch.setattr(connections, "IDLE_S", 0.2)
     with closing(Store(database, prefix)) as opened:
         opened.migrate()
         yield opened

@@ -14,7 +14,6 @@ from threading import Event
 from typing import TypeVar
 
 import numpy as np
-import structlog
 
 from stream_bandit import wire
 from stream_bandit.columns.hashing import keys_of
@@ -22,13 +21,12 @@ from stream_bandit.engine import AFTER_TIME, Ad, State, ad_keys_in, parse_ad, re
 from stream_bandit.errors import DamagedState
 from stream_bandit.kafka.broker import Messages
 from stream_bandit.kafka.feed import Feed
+from stream_bandit.logs import log
 from stream_bandit.service.position import EventOffsets, OffsetChecker, Position
 from stream_bandit.service.session import Session
 from stream_bandit.service.watermark import Watermark
 from stream_bandit.settings import Role
 from stream_bandit.store import EvidenceDelta, LastSeen, LogEntry, Store, StoredShard
-
-log = structlog.get_logger()
 
 _ADS_PER_STEP = 10_000
 _Item = TypeVar("_Item")

@@ -34,7 +34,7 @@ _NOTHING = pa.scalar(b"", _BINARY)
 
 
 def with_stand_ins(node: Any) -> Any:
-    """A plain type, with bytes and fixed replaced by types that span the same bytes and that pyruhvro knows."""
+    """Return a plain type with bytes and fixed replaced by types that span the same bytes and that pyruhvro knows."""
     match node:
         case "bytes":
             return "string"
@@ -51,7 +51,10 @@ def with_stand_ins(node: Any) -> Any:
 
 
 def can_read(plain: dict[str, Any]) -> bool:
-    """pyruhvro panics on bytes, fixed and empty records. A union needs two branches or more, all different."""
+    """Return whether pyruhvro can read this schema.
+
+    It panics on bytes, fixed and empty records, and a union needs two branches or more, all different.
+    """
     for node in types_within(plain):
         match node:
             case "bytes" | {"type": "fixed"} | {"fields": []} | [] | [_]:
@@ -77,7 +80,7 @@ class BulkReader:
         self._marked_schema = json.dumps({**schema, "fields": [*schema["fields"], _MARKER_FIELD]})
 
     def read(self, values: Sequence[bytes], skip: int) -> tuple[pa.RecordBatch, dict[int, str]]:
-        """The records after `skip` bytes of header, and the cause for each position that gave none."""
+        """Return the records after `skip` bytes of header, and the cause for each position that gave none."""
         bad: list[int] = []
         parts = self._read_span([value[skip:] + _TAIL for value in values], 0, bad)
         records = parts[0] if len(parts) == 1 else pa.concat_batches(parts or [self._decode([], self._marked_schema)])
@@ -95,7 +98,7 @@ class BulkReader:
         return records
 
     def _read_span(self, bodies: list[bytes], first: int, bad: list[int]) -> list[pa.RecordBatch]:
-        """One bad body fails a whole call, so split the span until that body stands alone."""
+        """Decode bodies, and add the bad ones to `bad`. One fails a whole call, so bisection finds it."""
         try:
             return [self._decode(bodies, self._marked_schema)]
         except ValueError:
@@ -129,7 +132,7 @@ def read_record(body: bytes, parsed_schema: Any) -> Any:
 
 
 def write_record(own: OwnSchema, record: Mapping[str, Any]) -> bytes:
-    """A field that is absent or None takes its default. Errors name the field but never its value."""
+    """Encode one body. A field that is absent or None takes its default. Errors never show a value."""
     if unknown := record.keys() - own.fields.keys():
         names = ", ".join(sorted(map(repr, unknown)))
         raise InvalidInput(f"{own.kind} records have no field {names} (the fields are {', '.join(own.fields)})")

@@ -15,8 +15,8 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from stream_bandit.columns.kernel import Array
 
-CONFLUENT = b"\x00"  # then the registry's schema id: 4 bytes, big-endian
-SINGLE_OBJECT = b"\xc3\x01"  # then the schema's CRC-64-AVRO fingerprint: 8 bytes, little-endian
+CONFLUENT = b"\x00"  # Then the registry's schema id: 4 bytes, big-endian.
+SINGLE_OBJECT = b"\xc3\x01"  # Then the schema's CRC-64-AVRO fingerprint: 8 bytes, little-endian.
 CONFLUENT_BYTES, SINGLE_OBJECT_BYTES = 5, 10
 
 
@@ -29,7 +29,7 @@ def single_object_header(schema: dict[str, Any]) -> bytes:
 
 
 def single_object_headers(schema: dict[str, Any]) -> Iterator[bytes]:
-    """Each header that producers give this schema."""
+    """Yield each header that producers give this schema."""
     yield single_object_header(schema)
     # Apache's Python library departs from the specification: it fingerprints a timestamp as {"type":"long"}.
     with warnings.catch_warnings(action="ignore"), suppress(avro.errors.AvroException):
@@ -38,12 +38,12 @@ def single_object_headers(schema: dict[str, Any]) -> Iterator[bytes]:
 
 
 def header_of(value: bytes) -> bytes:
-    """As many leading bytes as a header would take. They may turn out not to be one."""
+    """Return as many leading bytes as a header would take. They may turn out not to be one."""
     return value[: CONFLUENT_BYTES if value[:1] == CONFLUENT else SINGLE_OBJECT_BYTES]
 
 
 def rows_by_header(values: pa.BinaryArray) -> dict[bytes, Array]:
-    """The rows, in order, that share each `header_of`. Nulls are left out."""
+    """Return the rows, in order, that share each `header_of`. Nulls are left out."""
     rows = values.is_valid().to_numpy(zero_copy_only=False).nonzero()[0]
     short, long = (pc.binary_slice(values, 0, size) for size in (CONFLUENT_BYTES, SINGLE_OBJECT_BYTES))
     headers = pc.if_else(pc.starts_with(values, CONFLUENT), short, long).drop_null().dictionary_encode()
@@ -53,7 +53,7 @@ def rows_by_header(values: pa.BinaryArray) -> dict[bytes, Array]:
 
 
 def fault_of(header: bytes) -> str | None:
-    """Why these leading bytes are no header, or None if they are one."""
+    """Return why these leading bytes are no header, or None if they are one."""
     if header.startswith((CONFLUENT, SINGLE_OBJECT)):
         whole = len(header) == (CONFLUENT_BYTES if header[:1] == CONFLUENT else SINGLE_OBJECT_BYTES)
         return None if whole else "the message is too short to hold its header"

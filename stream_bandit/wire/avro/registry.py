@@ -1,4 +1,4 @@
-"""The schema registry, through confluent-kafka's client. It tells "never this schema" from "ask again later"."""
+"""Talks to the schema registry, and tells a schema that it will never give from an outage that may pass."""
 
 import json
 import re
@@ -120,7 +120,7 @@ class Registry:
     def _register(self, subject: str, text: str) -> int:
         path, body = _subject_path(subject), {"schema": text}
         refusals = {status: f"Cannot register our schema under {subject}: {why}." for status, why in _REFUSALS.items()}
-        with self._asking(refusals):
+        with self._translating_errors(refusals):
             try:
                 schema_id = int(self._http.post(path, body)["id"])
             except self._library.SchemaRegistryError as error:
@@ -146,7 +146,7 @@ class Registry:
 
     def _fetch(self, schema_id: int, subject: str) -> Schema:
         missing = f"the registry has no schema with id {schema_id}"
-        with self._asking({_SCHEMA_NOT_FOUND: missing}):
+        with self._translating_errors({_SCHEMA_NOT_FOUND: missing}):
             try:
                 # Ids are unique only within a context, and the registry finds the context from the subject.
                 found = self._http.get(f"schemas/ids/{schema_id}", {"subject": subject})
@@ -155,7 +155,9 @@ class Registry:
                     raise
                 # The producer may name its subjects after its records, not after the topic.
                 found = self._http.get(f"schemas/ids/{schema_id}")
-        with self._asking(dict.fromkeys(_NOT_FOUND, f"schema {schema_id} refers to one that the registry lacks")):
+        with self._translating_errors(
+            dict.fromkeys(_NOT_FOUND, f"schema {schema_id} refers to one that the registry lacks")
+        ):
             texts = self._texts(found)
         self._readable = self._readable or (schema_id, subject)
         if found.get("schemaType") not in (None, "AVRO"):
@@ -166,7 +168,7 @@ class Registry:
             raise InvalidInput(f"schema {schema_id} cannot be used: {error}") from None
 
     def _texts(self, found: Mapping[str, Any]) -> list[str]:
-        """A schema's text, after those of the schemas it refers to."""
+        """Return a schema's text, after those of the schemas that it refers to."""
         if not found["schema"]:
             raise LookupError("the answer holds no schema")
         # A subject in a context is written ":.context:name". A reference with no context is in that of its schema.
@@ -187,9 +189,11 @@ class Registry:
                 self._backoff.pause(min(seconds, _LONGEST_RETRY_AFTER_S))
 
     @contextmanager
-    def _asking(self, refusals: Mapping[int, str]) -> Iterator[None]:
-        """`refusals` are the final answers, by error code or HTTP status. No library text is passed on: the URL
-        in it may hold a password."""
+    def _translating_errors(self, refusals: Mapping[int, str]) -> Iterator[None]:
+        """Turn the client's errors into ours, without their text, since a URL in it may hold a password.
+
+        `refusals` has the messages for answers that are final, by error code or HTTP status.
+        """
         try:
             yield
         except self._library.SchemaRegistryError as error:
@@ -209,7 +213,7 @@ def _subject_path(subject: str) -> str:
 
 
 def _inlined(schemas: list[Any]) -> Schema:
-    """The last schema, with the types that it takes from the earlier ones written out."""
+    """Return the last schema, with the types that it takes from the earlier ones written out."""
     if len(schemas) == 1:
         return cast(Schema, schemas[0])
     named: dict[str, Any] = {}

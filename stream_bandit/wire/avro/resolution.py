@@ -36,6 +36,8 @@ _PROMOTIONS = {("int", "long"), ("int", "double"), ("long", "double"), ("float",
 
 
 class WriterSchemas:
+    """Finds the schema that wrote a message from its header, and caches a resolver for it."""
+
     def __init__(
         self,
         registry: Registry | None,
@@ -54,7 +56,7 @@ class WriterSchemas:
         return kind in self._bare
 
     def find(self, kind: str, header: bytes) -> tuple["Resolver", int]:
-        """What reads messages that start with these bytes, and where their body starts."""
+        """Return the resolver for messages that start with these bytes, and where their body starts."""
         # A bare record can look like Confluent framing, but not like a fingerprint that we know.
         if kind in self._bare and header not in self._by_header:
             return self._bare[kind], 0
@@ -85,7 +87,7 @@ class WriterSchemas:
 
 
 class Resolver:
-    """Raises InvalidInput if no record of this writer could be read."""
+    """Reads one writer schema's records as ours. Building it raises InvalidInput if none could be read."""
 
     def __init__(self, own: OwnSchema, writer: Schema) -> None:
         try:
@@ -116,7 +118,7 @@ class Resolver:
         }
 
     def read(self, values: Sequence[bytes], skip: int) -> tuple[pa.RecordBatch, dict[int, str]]:
-        """The records after `skip` bytes of header, and the cause for each position that gave none."""
+        """Return the records after `skip` bytes of header, and the cause for each position that gave none."""
         if self._in_bulk:
             records, causes = self._bulk.read(values, skip)
             return self._conform(self._drop_incomplete(records, causes)) if self._converts else records, causes
@@ -132,7 +134,7 @@ class Resolver:
         if self._is_current:
             return dict(bodies.read_record(body, self._parsed))
         record = self._project(body)
-        bodies.write_record(self._own, record)  # for its type checks
+        bodies.write_record(self._own, record)  # This is called only for its type checks.
         return {name: record.get(name, copy(field.get("default"))) for name, field in self._own.fields.items()}
 
     def _project(self, body: bytes) -> dict[str, Any]:
@@ -176,7 +178,7 @@ def _ticks_per_ms(node: Any) -> int:
 
 
 def _fits(theirs: Any, ours: Any) -> bool:
-    """Whether every value of the writer's type converts to ours. If not, each value is tried on its own."""
+    """Return whether every value of the writer's type converts to ours. If not, each value is tried on its own."""
     match without_null(theirs), without_null(ours):
         case ({"items": their_inner}, {"items": our_inner}) | ({"values": their_inner}, {"values": our_inner}):
             return _fits(their_inner, our_inner)
@@ -190,7 +192,7 @@ def _fits(theirs: Any, ours: Any) -> bool:
 
 
 def _tidied(value: Any) -> Any:
-    """A value without null entries, and with bytes read as text."""
+    """Return a value without null entries, and with bytes read as text."""
     match value:
         case dict():
             return {key: _tidied(item) for key, item in value.items() if item is not None}
@@ -202,7 +204,7 @@ def _tidied(value: Any) -> Any:
 
 
 def _converted(column: pa.Array, kind: pa.DataType, ticks: int = 1) -> pa.Array:
-    """A column as the given type, without null entries in its lists and maps."""
+    """Return a column as the given type, without null entries in its lists and maps."""
     absent = column.is_null() if column.null_count else None
     if pa.types.is_timestamp(kind):
         milliseconds = column.fill_null(0).to_numpy().astype(np.int64) // ticks

@@ -53,7 +53,7 @@ def own_schema(kind: str) -> OwnSchema:
 
 
 def own_kind_of(schema: Schema) -> str | None:
-    """Which of our kinds a writer schema is a version of, if any."""
+    """Return which of our kinds a writer schema is a version of, if any."""
     namespace, _, name = f"{schema.get('namespace')}.{schema['name']}".rpartition(".")
     ours = namespace.rpartition(".")[2] == "stream_bandit" and name.lower() in ROLE_OF_KIND
     return name.lower() if ours else None
@@ -76,7 +76,11 @@ def released_schemas() -> list[Schema]:
 
 
 def plain_schema(schema: Any) -> dict[str, Any]:
-    """Raises one of PARSE_ERRORS for anything but a record that can be read in bounded time."""
+    """Return a schema that reads the same bytes, with no logical types, references or annotations.
+
+    A producer's own fields then never fail on a conversion that nobody asked for, such as a date out of range. Raises
+    one of PARSE_ERRORS for anything but a record that can be read in bounded time.
+    """
     named: dict[str, Any] = {}
     parsed = fastavro.parse_schema(schema, named)
     if not isinstance(parsed, dict) or parsed["type"] != "record":
@@ -124,7 +128,7 @@ def _takes_no_bytes(node: Any) -> bool:
 
 
 def types_within(node: Any) -> Iterator[Any]:
-    """A plain type and every type nested in it."""
+    """Yield a plain type and every type nested in it."""
     yield node
     match node:
         case list():
@@ -140,7 +144,7 @@ def types_within(node: Any) -> Iterator[Any]:
 
 
 def without_null(node: Any) -> Any:
-    """T for an optional T; any other type as it is."""
+    """Return T for an optional T, and any other type as it is."""
     if isinstance(node, list) and len(node) == 2 and "null" in node:
         return node[node.index("null") - 1]
     return node
