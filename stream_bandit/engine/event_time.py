@@ -30,8 +30,9 @@ def _kept_ms(window_ms: int) -> int:
 
 
 def _median(times: Array) -> int:
-    middle = (len(times) - 1) // 2
-    return int(np.partition(times, middle)[middle])
+    middle, partitioned = (len(times) - 1) // 2, times.copy()
+    partitioned.partition(middle)
+    return int(partitioned.item(middle))
 
 
 class EventTime:

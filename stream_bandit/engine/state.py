@@ -62,10 +62,10 @@ class UnsavedRows:
     """The rows that a part has added since the last checkpoint. An engine that takes no checkpoints keeps none."""
 
     def __init__(self, is_kept: bool, needed_until: Callable[[Arrays], Array] | None = None) -> None:
-        self._is_kept, self._table = is_kept, Table((), needed_until)
+        self.is_kept, self._table = is_kept, Table((), needed_until)
 
     def add(self, batch: Arrays) -> None:
-        if self._is_kept:
+        if self.is_kept:
             self._table.append(batch)
 
     def take(self) -> Table:

@@ -196,16 +196,16 @@ class Join:
 
     def _record(self, kind: EventKind, rows: Array, event_times: Array) -> None:
         table = self.impressions
-        if kind.follows and (is_implied := ~table.has(kind.follows.flag, rows)).any():
-            self._record(kind.follows, rows[is_implied], event_times[is_implied])
+        if kind.follows and np.count_nonzero(is_known := table.has(kind.follows.flag, rows)) < len(rows):
+            self._record(kind.follows, rows[~is_known], event_times[~is_known])
         table["flags"][rows] |= kind.flag
-        self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
-        self._emit(self._outcomes(kind, rows, self._cutoffs)._replace(event_time=event_times))
+        if self._unsaved_flags.is_kept:
+            self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
+        self._emit(Outcomes(kind.outcome, table, rows, 1, self._exposure(kind, rows, self._cutoffs), event_times))
 
-    def _outcomes(self, kind: EventKind, rows: Array, cutoffs: Array) -> Outcomes:
-        is_shown = kind.outcome is OutcomeKind.SHOWN
-        exposure = exposure_at(self.impressions["time"][rows], cutoffs[:-1]) if is_shown else None
-        return Outcomes(kind.outcome, self.impressions, rows, exposure=exposure)
+    def _exposure(self, kind: EventKind, rows: Array, cutoffs: Array) -> Array | None:
+        """An impression that is shown late brings the exposure that it has gained since it was decided."""
+        return exposure_at(self.impressions["time"][rows], cutoffs[:-1]) if kind.outcome is OutcomeKind.SHOWN else None
 
     def _correct(self, old_outages: Array, cutoffs: Array, first: int = 0) -> None:
         """Take back the outcomes of rows that are now in an outage, and restate those of rows that no longer are."""
@@ -217,8 +217,9 @@ class Join:
         for sign in (1, -1):
             rows = first + np.flatnonzero(signs == sign)
             for kind in EVENT_KINDS:
-                outcomes = self._outcomes(kind, rows[self.impressions.has(kind.flag, rows)], cutoffs)
-                self._emit(outcomes._replace(sign=sign, is_correction=True))
+                own = rows[self.impressions.has(kind.flag, rows)]
+                exposure = self._exposure(kind, own, cutoffs)
+                self._emit(Outcomes(kind.outcome, self.impressions, own, sign, exposure, is_correction=True))
 
     def _age(self, old: Array, new: Array, first: int = 0) -> None:
         """Emit the changes between two sets of cutoffs, for the rows from `first` on."""

@@ -1,12 +1,12 @@
 """Counts requests by the half hour, and from that forecasts how a day's will be spread."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.periods import TRAFFIC, Calendar, Hour
-from stream_bandit.evidence import Ledger
+from stream_bandit.evidence import Ledger, Tally
 from stream_bandit.evidence.ledger import ONLY_ROW
 
 _SLICES = TRAFFIC.width  # A day is cut into this many slices.
@@ -27,25 +27,34 @@ def _slice_of(time: Any, hour: Hour) -> Any:
     return (time - hour.day_start) * _SLICES // (hour.day_end - hour.day_start)
 
 
+class _Slice(NamedTuple):
+    start: int
+    end: int
+    tally: Tally
+    column: int
+
+
 class Traffic:
     """Requests are counted whether or not any ad has rules, so that a first budget finds the curve already learned."""
 
     def __init__(self, ledger: Ledger, calendar: Calendar) -> None:
         self._ledger, self._calendar = ledger, calendar
+        self._slice = _Slice(0, 0, Tally(_SLICES), 0)  # That of the last batch, where the next one usually falls too.
         self._forecast: tuple[bytes, Array] = b"", np.ones(_SLICES)
 
     def count(self, times: Array) -> None:
         """Count requests with these times. Those that are not on the same day as the middle one are left out."""
-        hour = self._calendar.hour_at(times.item(len(times) // 2))
-        tally = TRAFFIC.tally(self._ledger, hour.day)
-        if not len(tally.index):
+        if not self._slice.start <= times.item(0) <= times.item(-1) < self._slice.end:
+            hour = self._calendar.hour_at(middle := times.item(len(times) // 2))
+            tally, at = TRAFFIC.tally(self._ledger, hour.day), min(max(_slice_of(middle, hour), 0), _SLICES - 1)
             tally.rows(ONLY_ROW)
-        first, last = _slice_of(times.item(0), hour), _slice_of(times.item(-1), hour)
-        if 0 <= first == last < _SLICES:
-            tally.sums[0, first] += len(times)
-        else:
-            times = times[(times >= hour.day_start) & (times < hour.day_end)]
-            tally.sums[0] += np.bincount(_slice_of(times, hour), minlength=_SLICES)
+            start, end = (hour.day_start + edge * (hour.day_end - hour.day_start) // _SLICES for edge in (at, at + 1))
+            self._slice = _Slice(start, end, tally, at)
+            if not start <= times.item(0) <= times.item(-1) < end:
+                times = times[(times >= hour.day_start) & (times < hour.day_end)]
+                tally.sums[0] += np.bincount(_slice_of(times, hour), minlength=_SLICES)
+                return
+        self._slice.tally.sums[0, self._slice.column] += len(times)
 
     def curve(self, hour: Hour) -> tuple[Array, Array]:
         """Return times through the day, and the share of requests expected by each, as known when the hour began."""
