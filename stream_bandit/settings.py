@@ -29,6 +29,8 @@ TopicName = Annotated[str, AfterValidator(_legal_in_kafka)]
 
 
 class Settings(Options):
+    """A deployment's settings: the engine's options, and all that a worker or a command needs besides."""
+
     model_config = ConfigDict(hide_input_in_errors=True)
 
     brokers: str = Field(default="", description="Kafka's bootstrap servers: host:port[,host:port].")
@@ -69,13 +71,15 @@ class Settings(Options):
     )
 
     def topic(self, role: Role) -> str:
+        """Return the name of the topic that has this role."""
         return self.topics.get(role) or self.prefix + role
 
     def roles(self) -> list[Role]:
-        """The topics in use. An optional one is switched on by the setting of the same name."""
+        """Return the roles of the topics in use. An optional topic is switched on by the setting of the same name."""
         return [role for role in get_args(Role) if role not in ("renders", "replies") or getattr(self, role, False)]
 
     def require(self, *names: str) -> None:
+        """Raise an error that says how to give the first of these settings that is empty."""
         for name in names:
             if not getattr(self, name):
                 raise InvalidInput(

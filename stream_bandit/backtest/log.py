@@ -32,20 +32,22 @@ FIELDS = {
     "propensity": pa.float64(),
     "pricing": pa.string(),
     "bid_micros": pa.int64(),
-    "click_time": pa.int64(),  # null where there was no click within the window
+    "click_time": pa.int64(),  # This is null where no click came within the window.
 }
 
-# Hears of a stage, how much of it is done, and of how much if that is known.
+# This is called with a stage's name, the rows done, and the total if that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 
 
 def no_progress(stage: str, done: int, total: int | None) -> None:
-    """For callers with nobody watching."""
+    """Report nothing, for callers that show no progress."""
 
 
 class Period(NamedTuple):
+    """A span of epoch milliseconds. The start is in it, and the end is not."""
+
     start: int = BEFORE_TIME
-    end: int = -BEFORE_TIME  # not included
+    end: int = -BEFORE_TIME
 
     def holds(self, times: Array) -> Array:
         return (times >= self.start) & (times < self.end)
@@ -55,6 +57,8 @@ ALL_TIME = Period()
 
 
 class CatalogHistory:
+    """The catalog as it was at any offset of its topic."""
+
     def __init__(self, changes: Iterable[tuple[int, str, Ad | None]]) -> None:
         """Each change has its offset, an ad's id, and the ad or, for a removal, None."""
         self._offsets: list[int] = []
@@ -65,15 +69,15 @@ class CatalogHistory:
             self._changes.append((ad_id, latest.get(ad_id), ad))
             latest[ad_id] = ad
         self.ad_ids = list(latest)
-        self.ad_index = KeyIndex(keys_of(self.ad_ids))  # From an ad's key to its place in `ad_ids`.
+        self.ad_index = KeyIndex(keys_of(self.ad_ids))  # From an ad's key to its index in `ad_ids`.
         ads = [ad for _, _, ad in self._changes if ad and ad.has_rules]
         self.has_rules = bool(ads)
         self.has_limits = any(ad.daily_budget_micros or ad.total_budget_micros or ad.max_impressions for ad in ads)
 
     def changes_to(self, applied: int, offset: int) -> tuple[dict[str, Ad | None], int]:
-        """Return what takes a catalog that has had `applied` changes to those before `offset`, and their count.
+        """Return the changes that take a catalog from its first `applied` changes to `offset`, and the new count.
 
-        That may lead back, since workers read a change at slightly different times.
+        They may undo changes, since workers read a change at slightly different times.
         """
         wanted = bisect_left(self._offsets, offset)
         ads = {ad_id: after for ad_id, _, after in self._changes[applied:wanted]}
@@ -82,27 +86,32 @@ class CatalogHistory:
 
 @dataclass
 class Log:
-    """Blocks have FIELDS. Those from topics add `catalog_offset`; a table of outcomes adds `outcomes`."""
+    """Impressions that can be read any number of times, and what is known about them.
+
+    Each block has the columns in FIELDS. Blocks from topics add `catalog_offset` and `held_back`, and blocks from a
+    table with one column an ad add `outcomes`.
+    """
 
     name: str
     blocks: Callable[[], Iterator[pa.RecordBatch]]
     rows: int
     catalog: CatalogHistory
-    shown: Counter[str]  # rows by ad
-    notes: list[str]  # everything that was left out or assumed
-    priced: bool = False  # whether any row has a bid
-    timed: bool = True
-    delayed: bool = True  # whether it tells when clicks arrived
-    all_outcomes: bool = False  # whether each row tells of every ad, in the order of `catalog.ad_ids`
-    doubt: str | None = None  # why no verdict should rest on it
-    totals: dict[str, int] | None = None  # of topics: impressions and clicks, open windows included
+    shown: Counter[str]  # The number of rows for each ad.
+    notes: list[str]  # Everything that was left out or assumed.
+    priced: bool = False  # Whether any row has a bid.
+    timed: bool = True  # Whether rows have real times. If not, they are a second apart.
+    delayed: bool = True  # Whether the log says when clicks arrived.
+    all_outcomes: bool = False  # Whether each row has every ad's outcome, in the order of `catalog.ad_ids`.
+    warning: str | None = None  # Why no verdict should rest on this log.
+    totals: dict[str, int] | None = None  # All impressions and clicks in the topics, open windows included.
 
 
 def count_values(column: pa.Array) -> dict[str, int]:
+    """Return how often each value occurs, leaving out nulls."""
     values, counts = pc.value_counts(column.drop_null()).flatten()
     return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))
 
 
 def notes_of(counts: Counter[str]) -> list[str]:
-    """Keys are sentences with a place for their count."""
+    """Return a note for each count above 0. The keys are sentences with {} where the count goes."""
     return [sentence.format(f"{count:,}") for sentence, count in sorted(counts.items()) if count]

@@ -11,51 +11,55 @@ import pyarrow.compute as pc
 from stream_bandit.columns.kernel import Array
 
 
-class Worth(NamedTuple):
+class Payoff(NamedTuple):
+    """What a click and an impression each earn, with one value for each row or for each ad."""
+
     per_click: Array
     per_impression: Array
 
     def at(self, clicks: Array) -> Array:
+        """Return what is earned with these clicks, which may be counts or rates."""
         earned: Array = clicks * self.per_click + self.per_impression
         return earned
 
 
 class Measure(ABC):
-    """Its values are means over impressions."""
+    """Something to estimate, as a mean over impressions, and how to write it."""
 
     title: str
-    total: str  # what its sum is called
-    unit: float  # of that sum, as it is shown
-    more: str
-    less: str
-    most: float
+    total: str  # What the sum over impressions is called.
+    unit: float  # That sum is divided by this before it is shown.
+    more: str  # The verdict's words for a gain.
+    less: str  # The verdict's words for a loss.
+    most: float  # The largest possible value.
 
     @abstractmethod
-    def of_rows(self, records: pa.RecordBatch) -> Worth:
-        """What each row's logged ad was worth."""
+    def of_rows(self, records: pa.RecordBatch) -> Payoff:
+        """Return what each row's logged ad pays."""
 
     @abstractmethod
-    def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
-        """What ads with these prices are worth."""
+    def of_ads(self, click_micros: Array, impression_micros: Array) -> Payoff:
+        """Return what ads with these prices pay."""
 
     @abstractmethod
-    def spell(self, value: float, sign: str = "") -> str: ...
+    def format(self, value: float, sign: str = "") -> str:
+        """Write a value for people. With a `sign` of "+", a positive value gets one too."""
 
     @abstractmethod
     def tick(self, value: float) -> str:
-        """As `spell`, for a round number on an axis."""
+        """Write a round value for a chart's axis."""
 
 
 class _ClickRate(Measure):
     title, total, unit, more, less, most = "click rate", "clicks", 1, "more clicks", "fewer clicks", 1
 
-    def of_rows(self, records: pa.RecordBatch) -> Worth:
-        return Worth(np.ones(len(records)), np.zeros(len(records)))
+    def of_rows(self, records: pa.RecordBatch) -> Payoff:
+        return Payoff(np.ones(len(records)), np.zeros(len(records)))
 
-    def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
-        return Worth(np.ones(len(click_micros)), np.zeros(len(click_micros)))
+    def of_ads(self, click_micros: Array, impression_micros: Array) -> Payoff:
+        return Payoff(np.ones(len(click_micros)), np.zeros(len(click_micros)))
 
-    def spell(self, value: float, sign: str = "") -> str:
+    def format(self, value: float, sign: str = "") -> str:
         return f"{100 * value:{sign}.{3 if 0 < abs(value) < 0.001 else 2}f}%"
 
     def tick(self, value: float) -> str:
@@ -63,19 +67,19 @@ class _ClickRate(Measure):
 
 
 class _Revenue(Measure):
-    """In micros an impression. It is shown as the trade does, in whole currency for a thousand."""
+    """Revenue in micros an impression. It is shown as eCPM: whole currency for a thousand impressions."""
 
     title, total, unit, more, less, most = "revenue per 1,000", "revenue", 1e6, "more revenue", "less revenue", inf
 
-    def of_rows(self, records: pa.RecordBatch) -> Worth:
+    def of_rows(self, records: pa.RecordBatch) -> Payoff:
         bid, pricing = records["bid_micros"].fill_null(0).to_numpy(), records["pricing"].fill_null("")
         cpc, cpm = (pc.equal(pricing, kind).to_numpy(zero_copy_only=False) for kind in ("cpc", "cpm"))
-        return Worth(bid * cpc * 1.0, bid * cpm / 1000)
+        return Payoff(bid * cpc * 1.0, bid * cpm / 1000)
 
-    def of_ads(self, click_micros: Array, impression_micros: Array) -> Worth:
-        return Worth(click_micros, impression_micros)
+    def of_ads(self, click_micros: Array, impression_micros: Array) -> Payoff:
+        return Payoff(click_micros, impression_micros)
 
-    def spell(self, value: float, sign: str = "") -> str:
+    def format(self, value: float, sign: str = "") -> str:
         return f"{value / 1000:{sign},.{4 if 0 < abs(value) < 100 else 2}f}"
 
     def tick(self, value: float) -> str:

@@ -1,12 +1,15 @@
-"""One pass over a log, for any number of policies."""
+"""Runs a backtest: one pass over a log, for any number of policies.
+
+sources/ --> Log --> replay/ --> WeightedRows --> estimators --> report/
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from stream_bandit.backtest.estimators import Moments, Replay, WeightedRows
+from stream_bandit.backtest.estimators import Moments, ReplayEstimator, WeightedRows
 from stream_bandit.backtest.log import Log, Progress, no_progress
-from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure, Worth
+from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure, Payoff
 from stream_bandit.backtest.replay.candidate import Candidate
 from stream_bandit.backtest.replay.imputation import RewardModel
 from stream_bandit.backtest.replay.steps import Step, steps_of
@@ -20,17 +23,18 @@ _LIMITS_NOTE = (
 )
 
 
-def _baseline_play(step: Step, worths: dict[Measure, Worth]) -> WeightedRows:
+def _baseline_rows(step: Step, payoffs: dict[Measure, Payoff]) -> WeightedRows:
+    """Return the rows as the logging policy saw them or, for a table of every ad's outcome, as even rotation would."""
     if step.outcomes is None:
         clicks, ad = step.clicked * 1.0, step.ad
     else:
         clicks, ad = step.outcomes.mean(axis=1), step.serial % step.outcomes.shape[1]
     return WeightedRows(
-        np.ones(len(step)), clicks, {measure: worth.at(clicks) for measure, worth in worths.items()}, ad
+        np.ones(len(step)), clicks, {measure: payoff.at(clicks) for measure, payoff in payoffs.items()}, ad
     )
 
 
-def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, replay: Replay) -> Finding:
+def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, sampler: ReplayEstimator) -> Finding:
     finding = Finding(candidate.name, {moments.measure: no_estimates(moments.measure) for moments in sums})
     if not log.rows:
         return finding
@@ -39,9 +43,9 @@ def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, repla
     elif not sums[0].ess(at):
         finding.warnings = ["No row matches its choices, so the log cannot support an estimate."]
     else:
-        finding.ess, finding.largest_weight = sums[0].ess(at), replay.largest
+        finding.ess, finding.largest_weight = sums[0].ess(at), sampler.largest
         finding.warnings = warnings_for(sums[0], at)
-        finding.estimates[CLICK_RATE]["replay"] = replay.estimate()
+        finding.estimates[CLICK_RATE]["replay"] = sampler.estimate()
         for moments in sums:
             finding.estimates[moments.measure].update(
                 ips=moments.ips(at),
@@ -49,31 +53,37 @@ def _finding(log: Log, candidate: Candidate, sums: list[Moments], at: int, repla
                 dr=moments.dr(at),
                 difference=moments.difference(at, BASELINE),
             )
-    if log.doubt:
-        finding.warnings.append(log.doubt)
+    if log.warning:
+        finding.warnings.append(log.warning)
     return finding
 
 
 def evaluate(log: Log, policies: Sequence[str], options: Options, progress: Progress = no_progress) -> Result:
-    """Each policy starts knowing nothing. Its figures depend on the log and the seed, not on the other policies."""
-    # The first is what the policies aim at, and so what the verdict is about.
+    """Estimate what each policy would have earned on the log.
+
+    Each policy starts knowing nothing. Its figures depend on the log and the seed, and not on the other policies.
+    """
+    # The first measure is the one that policies maximise, so the verdict is about it.
     measures = [REVENUE, CLICK_RATE] if log.priced else [CLICK_RATE]
     candidates = [Candidate(name, log, options) for name in policies]
-    replays = [Replay(candidate.rng.spawn(1)[0]) for candidate in candidates]
+    samplers = [ReplayEstimator(candidate.rng.spawn(1)[0]) for candidate in candidates]
     sums = [Moments(measure, 1 + len(candidates)) for measure in measures]
     curves, model = Curves(log, measures, 1 + len(candidates)), RewardModel(len(log.catalog.ad_ids))
     for step in steps_of(log):
-        rates, worths = model.predict(), {measure: measure.of_rows(step.records) for measure in measures}
-        plays = [_baseline_play(step, worths), *(candidate.play(step, worths, *rates) for candidate in candidates)]
+        rates, payoffs = model.predict(), {measure: measure.of_rows(step.records) for measure in measures}
+        weighted = [
+            _baseline_rows(step, payoffs),
+            *(candidate.weigh(step, payoffs, *rates) for candidate in candidates),
+        ]
         model.add(step.ad, step.clicked)
         for moments in sums:
-            moments.add(plays, worths[moments.measure])
-        curves.add(step, plays, worths)
-        for replay, play in zip(replays, plays[1:], strict=True):
-            replay.add(play)
+            moments.add(weighted, payoffs[moments.measure])
+        curves.add(step, weighted, payoffs)
+        for sampler, rows in zip(samplers, weighted[1:], strict=True):
+            sampler.add(rows)
         progress("Replaying", sums[0].rows, log.rows)
 
-    findings = [_finding(log, candidate, sums, at + 1, replays[at]) for at, candidate in enumerate(candidates)]
+    findings = [_finding(log, candidate, sums, at + 1, samplers[at]) for at, candidate in enumerate(candidates)]
     notes = list(log.notes)
     if ineligible := min((candidate.ineligible for candidate in candidates), default=0):
         notes.append(f"Rows whose ad was not among the eligible ones, and so has no weight: {ineligible:,}.")

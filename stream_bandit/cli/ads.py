@@ -30,13 +30,13 @@ def load(settings: Settings, file: Annotated[Path, typer.Argument(help="CSV, JSO
 
     Example: stream-bandit ads load ads.csv --brokers localhost:9092
     """
-    ads = read_ads(file)
+    ads = _read_ads(file)
     check_topics(settings, "catalog")
     publish_ads(settings, ads)
     print_line(f"Loaded {counted(len(ads), 'ad')} into {settings.topic('catalog')}.")
-    twins = look_alikes((ad.ad_id for ad in ads), "ads")
-    twins += look_alikes((ad.campaign_id for ad in ads if ad.campaign_id), "campaigns")
-    for sentence in twins + disagreements(ads):
+    warnings = look_alikes((ad.ad_id for ad in ads), "ads")
+    warnings += look_alikes((ad.campaign_id for ad in ads if ad.campaign_id), "campaigns")
+    for sentence in warnings + _conflicting_limits(ads):
         print_line(sentence)
 
 
@@ -106,7 +106,8 @@ def _details(ad: Ad) -> str:
     return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
 
 
-def read_ads(path: Path) -> list[Ad]:
+def _read_ads(path: Path) -> list[Ad]:
+    """Return the ads in a file. If any row is bad, raise an error that names it."""
     ads: dict[str, tuple[str, Ad]] = {}
     for where, row in read_records(path):
         if not row:
@@ -123,22 +124,22 @@ def read_ads(path: Path) -> list[Ad]:
     return [ad for _, ad in ads.values()]
 
 
-def disagreements(ads: list[Ad]) -> list[str]:
-    """A sentence for each limit that the ads of one campaign state differently."""
+def _conflicting_limits(ads: list[Ad]) -> list[str]:
+    """Return a sentence for each limit that the ads of one campaign state differently."""
     stated: dict[tuple[str, str], set[int]] = {}
     for ad in ads:
-        for meter in LIMIT_FIELDS:
-            if ad.campaign_id is not None and (limit := getattr(ad, meter)) is not None:
-                stated.setdefault((ad.campaign_id, meter), set()).add(limit)
+        for field in LIMIT_FIELDS:
+            if ad.campaign_id is not None and (limit := getattr(ad, field)) is not None:
+                stated.setdefault((ad.campaign_id, field), set()).add(limit)
     return [
-        f"The ads of campaign {campaign!r} share one {meter} but state several. The lowest applies: {min(limits):,}."
-        for (campaign, meter), limits in stated.items()
+        f"The ads of campaign {campaign!r} share one {field} but state several. The lowest applies: {min(limits):,}."
+        for (campaign, field), limits in stated.items()
         if len(limits) > 1
     ]
 
 
 def _nested(row: dict[str, Any]) -> dict[str, Any]:
-    """A flat file spells a map as columns such as features.colour, or as JSON in one cell."""
+    """Return a row as an ad's fields. A flat file writes a map as columns such as features.colour, or as JSON."""
     record = {name: _unpacked(name, value) for name, value in row.items() if "." not in name}
     if "ad_id" not in record:
         raise InvalidInput("ad_id is missing: the file needs a column of that name, filled in every row")

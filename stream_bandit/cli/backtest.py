@@ -41,7 +41,7 @@ def _print(result: "Result") -> None:
         rows = [
             ("", name, *cells, "") if at else (finding.policy, name, *cells, f"{finding.ess:,.0f}")
             for finding in result.findings
-            for at, (name, cells) in enumerate(finding.spelled(measure).items())
+            for at, (name, cells) in enumerate(finding.formatted(measure).items())
         ]
         print_line()
         print_table(("policy", "estimate", measure.title, "95% interval", "effective sample"), rows, "<<")
@@ -70,15 +70,13 @@ def backtest(
 
     Example: stream-bandit backtest --from 2025-07-01 --policy thompson --policy ucb1 --report out.html
     """
-    from stream_bandit import backtest as backtests
+    from stream_bandit import backtest as backtests  # Importing this here lets other commands start sooner.
 
     policies = list(dict.fromkeys(policy or [settings.policy]))
     for name in policies:
         parse_policy(name)
-    layout, period = (
-        layout_of(column, context_columns, numbers, "uniform" if uniform else "logged"),
-        period_of(start, end),
-    )
+    layout = layout_of(column, context_columns, numbers, "uniform" if uniform else "logged")
+    period = period_of(start, end)
     if not file and (column or context_columns or numbers or uniform):
         raise InvalidInput("--column, --context, --numbers and --uniform describe a file, and none was given.")
     check_outputs(file, report, export)

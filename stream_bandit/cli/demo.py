@@ -12,7 +12,7 @@ from stream_bandit import logs
 from stream_bandit.admin.ads import publish_ads
 from stream_bandit.cli.output import check_outputs, every, print_line, print_table, save_report, stop_on_signal
 from stream_bandit.cli.settings import with_settings
-from stream_bandit.cli.simulate import progress
+from stream_bandit.cli.simulate import progress_line
 from stream_bandit.cli.status import interval
 from stream_bandit.engine import Ad
 from stream_bandit.errors import StreamBanditError
@@ -30,7 +30,7 @@ _REQUESTS = 30_000
 _CLICK_DELAY_S, _WINDOW_S = 0.3, 5
 # A first run spends much of its time compiling, and then sends fewer requests to end on time.
 _SENDING_ENDS_S, _LEAST_REQUESTS = 18, 8_000
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _LAST_CLICKS_S = 0.5
 _BACKTESTED = ("random", "thompson")
 
@@ -56,26 +56,26 @@ def demo(
     )
     print_line("Starting a worker on an embedded broker and SQLite. The first run also compiles its loops.")
     options = settings.model_dump(include={"policy", "floor", "seed"})
-    with embedded_services(**options, window_s=_WINDOW_S, deadline_s=0, summary_s=_PATIENCE_S) as embedded:
+    with embedded_services(**options, window_s=_WINDOW_S, deadline_s=0, summary_s=_TIMEOUT_S) as embedded:
         publish_ads(embedded, [Ad(ad_id=ad_id) for ad_id in SAMPLE_RATES])
         with running_worker(embedded) as worker_died, TopicReader(embedded, "decisions", PARTITIONS) as decisions:
-            traffic = Traffic(embedded, decisions, Audience(_CLICK_DELAY_S, settings.seed), _RATE, _PATIENCE_S)
+            traffic = Traffic(embedded, decisions, Audience(_CLICK_DELAY_S, settings.seed), _RATE, _TIMEOUT_S)
 
             def stopped() -> bool:
                 if progress_due() and traffic.answered:
-                    print_line(f"{time.monotonic() - start:4.0f} s  {progress(traffic)}")
+                    print_line(f"{time.monotonic() - start:4.0f} s  {progress_line(traffic)}")
                 if traffic.abandoned:
-                    raise StreamBanditError(f"The demo's worker did not answer within {_PATIENCE_S} s.")
+                    raise StreamBanditError(f"The demo's worker did not answer within {_TIMEOUT_S} s.")
                 return stop.is_set() or worker_died()
 
             def has_sent_enough() -> bool:
                 return traffic.sent >= (_REQUESTS if time.monotonic() < start + _SENDING_ENDS_S else _LEAST_REQUESTS)
 
-            warm_up(embedded, rules=False)  # while the worker waits for its consumer group
-            # One request first: a backlog built up during start-up would be answered before any click could teach.
-            traffic.play(lambda: stopped() or bool(traffic.sent and traffic.is_settled), total=1)
-            traffic.play(lambda: stopped() or has_sent_enough(), _REQUESTS)
-            traffic.play(lambda: stopped() or traffic.is_settled, total=0)
+            warm_up(embedded, rules=False)  # This compiles while the worker waits for its consumer group.
+            # One request goes first, since a backlog from start-up would be answered before any click arrived.
+            traffic.run(lambda: stopped() or bool(traffic.sent and traffic.is_settled), total=1)
+            traffic.run(lambda: stopped() or has_sent_enough(), _REQUESTS)
+            traffic.run(lambda: stopped() or traffic.is_settled, total=0)
             stop.wait(_LAST_CLICKS_S)
         with closing(Store(embedded.database, embedded.prefix)) as store:
             _report(store.status()["ads"])

@@ -1,4 +1,4 @@
-"""The options that several commands share: those that describe a log, and those that describe a request."""
+"""The options that several commands share: times, and those that describe a log or a request."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -42,6 +42,7 @@ Exclude = Annotated[list[str] | None, typer.Option(metavar="ID", help="Never thi
 def layout_of(
     columns: list[str] | None, context: list[str] | None, numbers: list[str] | None, propensities: "Propensities"
 ) -> "Layout":
+    """Return the layout that --column, --context and --numbers describe."""
     from stream_bandit.backtest import Layout
 
     pairs = [column.partition("=") for column in columns or ()]
@@ -95,6 +96,7 @@ def _explaining_time(flag: str, text: str, fault: str = "is not a time") -> Iter
 
 
 def parse_pairs(name: str, items: Iterable[str]) -> dict[str, str]:
+    """Return the NAME=VALUE entries of the flag or setting called `name`."""
     pairs = [item.partition("=") for item in items]
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InvalidInput(f"Write each entry of {name} as NAME=VALUE.")

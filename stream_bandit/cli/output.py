@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from stream_bandit.errors import InvalidInput
+from stream_bandit.timing import Throttle
 
 if TYPE_CHECKING:
     from stream_bandit.backtest import Result
@@ -22,11 +23,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes, so that an id or a file's contents cannot drive the terminal."""
+    """Escape control characters, so that an id or a file's contents cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 ad" or "2,000 ads"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -39,6 +41,7 @@ def warn(text: str) -> None:
 
 
 def fail(text: str, code: int = 1) -> NoReturn:
+    """Print an error on one line, and exit."""
     print(f"error: {printable(' '.join(text.split()))}", file=sys.stderr)
     sys.exit(code)
 
@@ -65,6 +68,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: 
 
 @contextmanager
 def progress_bar() -> Iterator["Progress"]:
+    """Show progress on standard error, if that is a terminal."""
     from rich import console, progress
 
     errors = console.Console(stderr=True)
@@ -75,28 +79,21 @@ def progress_bar() -> Iterator["Progress"]:
 
 
 def every(seconds: float) -> Callable[[], bool]:
-    """A check that is true once in each such period."""
-    due = time.monotonic() + seconds
-
-    def is_due() -> bool:
-        nonlocal due
-        if time.monotonic() < due:
-            return False
-        due = time.monotonic() + seconds
-        return True
-
-    return is_due
+    """Return a function that is true once in each period, starting one period from now."""
+    throttle = Throttle(seconds)
+    throttle.allows(time.monotonic())
+    return lambda: throttle.allows(time.monotonic())
 
 
 def stop_on_signal() -> threading.Event:
-    """An event that SIGTERM or SIGINT sets. A second signal ends the process at once."""
+    """Return an event that SIGTERM or SIGINT sets. A second signal ends the process at once."""
     stop = threading.Event()
     signals = (signal.SIGTERM, signal.SIGINT)
 
     def on_signal(*_: object) -> None:
         for number in signals:
             signal.signal(number, signal.SIG_DFL)
-        # From another thread: the code this handler interrupted may hold the event's lock.
+        # Another thread sets the event, since the code that this handler interrupted may hold its lock.
         threading.Thread(target=stop.set).start()
 
     for number in signals:
@@ -105,6 +102,7 @@ def stop_on_signal() -> threading.Event:
 
 
 def check_outputs(file: Path | None, *outputs: Path | None) -> None:
+    """Refuse, before any work is done, an output that has no folder or would replace the input `file`."""
     taken = {file.resolve()} if file else set()
     for path in filter(None, outputs):
         if path.is_dir() or not path.parent.is_dir():
@@ -115,7 +113,7 @@ def check_outputs(file: Path | None, *outputs: Path | None) -> None:
 
 
 def save(path: Path, write: Callable[[Path], object]) -> None:
-    """A file of that name is replaced only by a whole new one."""
+    """Write a file under a temporary name and then rename it, so that a failure leaves the old file whole."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         write(partial)

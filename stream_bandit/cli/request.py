@@ -44,14 +44,14 @@ def request(
         "candidates": candidate,
         "exclude": exclude or [],
     }
-    refuse_faults(requests_from(time=0, **fields))  # A worker would only set it aside, and never answer.
+    refuse_faults(requests_from(time=0, **fields))  # A worker would dead-letter a bad request, and never answer.
     partitions = check_topics(settings, "requests", "decisions")
     codec, publisher = Codec.from_settings(settings), Publisher(settings)
     codec.prepare("request")
     with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
         decisions.skip_to_end()
         now_ms, deadline = SystemClock().now_ms(), time.monotonic() + timeout_s
-        # It expires when we stop waiting, so that a worker started later shows no ad for it.
+        # The request expires with the timeout, so that a worker started later shows no ad for it.
         record: dict[str, Any] = {**fields, "time": now_ms, "expires_at": now_ms + timeout_s * 1000}
         publisher.send("requests", codec.encode_record("request", record), user_id or request_id)
         publisher.flush()

@@ -44,9 +44,10 @@ _SHORT_FLAGS |= {"bare_schemas": ["--bare-schema"]}
 
 
 def with_settings(*shown: str) -> Callable[[Command], Command]:
-    """The command gets `settings`. It takes every flag, so that one set serves all commands; help lists `shown`.
+    """Give a command a flag for every setting, and pass it the result as `settings`.
 
-    Where the command has a parameter of a setting's name, that flag is the command's own.
+    Every command takes every flag, so that one set of flags serves them all, but its help lists only `shown`.
+    If the command has a parameter with a setting's name, that flag is the command's own.
     """
 
     def decorate(command: Command) -> Command:
@@ -63,7 +64,7 @@ def with_settings(*shown: str) -> Callable[[Command], Command]:
 
 
 def remember_settings(root: Command) -> Command:
-    """Lets the flags stand before the command's name too."""
+    """Let the settings' flags come before the command's name too."""
 
     def call(context: typer.Context, flags: dict[str, Any], _own: dict[str, Any]) -> None:
         context.obj = flags
@@ -95,7 +96,7 @@ def _add_flags(command: Command, shown: Collection[str], call: Command, config_v
 
 
 def _flag(name: str, shown: bool) -> Any:
-    """Values stay text here: `Settings` converts and checks them, whichever source they came from."""
+    """Return a setting's flag. Its value stays text, since `Settings` converts and checks values from every source."""
     field = Settings.model_fields[name]
     flag, text = name.replace("_", "-"), field.description or _ENGINE_HELP.get(name, "")
     if field.annotation is bool:
@@ -189,7 +190,7 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 
 def _dotted(table: dict[str, Any], start: str = "") -> dict[str, Any]:
-    """TOML reads an unquoted `sasl.username` as a table in a table."""
+    """Flatten nested tables, since TOML reads an unquoted `sasl.username` as a table in a table."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= _dotted(value, f"{start}{key}.") if isinstance(value, dict) else {start + key: value}

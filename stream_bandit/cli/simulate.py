@@ -17,7 +17,7 @@ from stream_bandit.settings import Settings
 from stream_bandit.simulation.audience import SAMPLE_RATES, Audience, sample_ad_ids, true_rates
 from stream_bandit.simulation.traffic import RealTraffic, Traffic, count_made_up_requests
 
-_PATIENCE_S = 15
+_TIMEOUT_S = 15
 _PROGRESS_S = 5
 _LEADING_ADS = 20
 
@@ -55,20 +55,20 @@ def simulate(
 
     total = math.ceil(rate * duration_s) if duration_s else math.inf
     with TopicReader(settings, "decisions", partitions["decisions"]) as decisions:
-        traffic = Traffic(settings, decisions, Audience(click_delay_s, settings.seed), rate, _PATIENCE_S, earlier)
+        traffic = Traffic(settings, decisions, Audience(click_delay_s, settings.seed), rate, _TIMEOUT_S, earlier)
         end, progress_due = time.monotonic() + (duration_s or math.inf), every(_PROGRESS_S)
 
         def stopped() -> bool:
             if traffic.has_seen_real_traffic and not allow_real_traffic:
                 raise RealTraffic("Stopped, because the deployment has begun to answer real requests.")
             if progress_due():
-                print_line(progress(traffic))
+                print_line(progress_line(traffic))
             return stop.is_set()
 
-        traffic.play(lambda: stopped() or time.monotonic() > end, total)
-        traffic.play(lambda: stopped() or traffic.is_settled, total=0)
+        traffic.run(lambda: stopped() or time.monotonic() > end, total)
+        traffic.run(lambda: stopped() or traffic.is_settled, total=0)
 
-    print_line(progress(traffic))
+    print_line(progress_line(traffic))
     if traffic.abandoned and not traffic.answered:
         raise StreamBanditError("No request was answered. Start `stream-bandit run` with the same settings.")
     if ad_ids := [ad_id for ad_id, _ in traffic.shown.most_common(_LEADING_ADS)]:
@@ -79,7 +79,7 @@ def simulate(
         print_table(("ad", "true rate", "impressions", "clicks"), rows)
 
 
-def progress(traffic: Traffic) -> str:
+def progress_line(traffic: Traffic) -> str:
     line = f"{traffic.sent:,} requests, {traffic.answered:,} answered, {traffic.clicked.total():,} clicks"
     for ad_id, count in traffic.shown.most_common(1):
         line += f"; {ad_id} has had {count / traffic.shown.total():.0%} of the traffic"

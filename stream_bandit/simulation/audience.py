@@ -19,7 +19,7 @@ def sample_ad_ids(count: int) -> list[str]:
 
 
 def true_rates(ad_ids: Sequence[str]) -> Array:
-    """A rate follows from the ad's id alone, so every run and every simulator agrees on it."""
+    """Return each ad's click rate. It follows from the ad's id alone, so that every run agrees on it."""
     spread = unit_interval(mix(keys_of(ad_ids)))
     drawn = _LOWEST_RATE * (_HIGHEST_RATE / _LOWEST_RATE) ** spread
     return np.array([SAMPLE_RATES.get(ad_id, rate) for ad_id, rate in zip(ad_ids, drawn.tolist(), strict=True)])
@@ -28,11 +28,11 @@ def true_rates(ad_ids: Sequence[str]) -> Array:
 class Audience:
     def __init__(self, mean_delay_s: float, seed: int | None) -> None:
         self._mean_delay_s = mean_delay_s
-        # Its own stream, so that a worker given the same seed does not draw the same numbers.
+        # The spawn key keeps these draws independent of a worker that was given the same seed.
         self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
     def visit(self, count: int) -> list[dict[str, Any]]:
-        """The user id and the context of so many visits."""
+        """Return a user id and a context for each of `count` visits."""
         users = self._rng.integers(_USERS, size=count).tolist()
         columns = [self._rng.choice(values, count).tolist() for values in _CONTEXT.values()]
         return [
@@ -41,6 +41,6 @@ class Audience:
         ]
 
     def react(self, ad_ids: Sequence[str]) -> tuple[Array, Array]:
-        """Which of these impressions are clicked, and after how many seconds."""
+        """Return the indexes of the impressions that are clicked, and each click's delay in seconds."""
         clicked = np.flatnonzero(self._rng.random(len(ad_ids)) < true_rates(ad_ids))
         return clicked, self._rng.exponential(self._mean_delay_s, len(clicked))

@@ -25,14 +25,17 @@ class _MockBroker(KafkaBroker):
 
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
         super().__init__(settings, stop)
-        self._asker = Consumer(consumer_config(settings))
+        self._offset_reader = Consumer(consumer_config(settings))
 
     def fetch_offsets(self) -> dict[Role, TopicOffsets]:
         return {role: self._extent(self._settings.topic(role)) for role in self._settings.roles()}
 
     def _extent(self, topic: str) -> TopicOffsets:
         try:
-            spans = [self._asker.get_watermark_offsets(TopicPartition(topic, p), TIMEOUT_S) for p in range(PARTITIONS)]
+            spans = [
+                self._offset_reader.get_watermark_offsets(TopicPartition(topic, p), TIMEOUT_S)
+                for p in range(PARTITIONS)
+            ]
         except KafkaException as error:
             raise BrokerUnavailable(f"The embedded broker does not answer: {error.args[0].str()}") from None
         return TopicOffsets(topic, [start for start, _ in spans], [end for _, end in spans])
@@ -40,7 +43,7 @@ class _MockBroker(KafkaBroker):
 
 @contextmanager
 def embedded_services(**options: object) -> Iterator[Settings]:
-    """Settings that point at a new broker on loopback and a new database, both gone afterwards."""
+    """Yield settings for a new broker on loopback and a new database. Both are removed afterwards."""
     cluster = Producer({"test.mock.num.brokers": 1, "logger": LibrdkafkaLog()})
     [broker] = cluster.list_topics(timeout=TIMEOUT_S).brokers.values()
     with tempfile.TemporaryDirectory(prefix="stream-bandit-") as folder:
@@ -55,7 +58,10 @@ def embedded_services(**options: object) -> Iterator[Settings]:
 
 @contextmanager
 def running_worker(settings: Settings) -> Iterator[Callable[[], bool]]:
-    """Gives a check of whether the worker has died. On leaving, it checkpoints, and any error of its is raised."""
+    """Run a worker in a thread, and yield a function that says whether it has died.
+
+    On leaving, the worker checkpoints and stops, and any error that it had is raised.
+    """
     stop = threading.Event()
 
     def work() -> None:

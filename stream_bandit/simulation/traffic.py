@@ -1,4 +1,4 @@
-"""Plays an ad server and its users against real topics, and tells such made-up traffic from real traffic."""
+"""Simulates an ad server and its users against real topics, and tells such made-up traffic from real traffic."""
 
 import heapq
 import re
@@ -17,20 +17,22 @@ from stream_bandit.wire import Codec
 
 _TICK_S = 0.02
 _MOST_IN_ONE_TICK = 2_000
-# Like a real ad server, it stops waiting in the end. Until then, this many unanswered requests hold up new ones.
+# No new request is sent while this many are waiting for an answer or for their timeout.
 _MOST_UNANSWERED = 4_000
-# The ids that `simulate` and `request` give their requests.
+# These are the ids that `simulate` and `request` give their requests.
 _MADE_UP = re.compile(r"sim-[0-9a-f]{8}-(?P<number>[0-9]+)|test-[0-9a-f]{32}")
 
 
 class Traffic:
+    """Sends requests at `rate` a second, reads their decisions, and sends the audience's renders and clicks."""
+
     def __init__(
         self,
         settings: Settings,
         decisions: TopicReader,
         audience: Audience,
         rate: float,
-        patience_s: float,
+        timeout_s: float,
         earlier_requests: int = 0,
     ) -> None:
         """Requests are numbered on from `earlier_requests`, all of which must be known to have been made up."""
@@ -39,7 +41,7 @@ class Traffic:
         self.sent = self.answered = self.abandoned = 0
         self.shown: Counter[str] = Counter()
         self.clicked: Counter[str] = Counter()
-        self._decisions, self._audience, self._rate, self._patience_s = decisions, audience, rate, patience_s
+        self._decisions, self._audience, self._rate, self._timeout_s = decisions, audience, rate, timeout_s
         self._codec, self._publisher = Codec.from_settings(settings), Publisher(settings)
         self._renders = "renders" in settings.roles()
         self._run = uuid.uuid4().hex[:8]  # Request ids must differ from every other run's, whatever the seed.
@@ -54,14 +56,14 @@ class Traffic:
         """Whether every request has been answered or given up, and every click sent."""
         return not self._unanswered and not self._clicks_due
 
-    def play(self, until: Callable[[], bool], total: float = float("inf")) -> None:
+    def run(self, until: Callable[[], bool], total: float = float("inf")) -> None:
         """Send requests until there have been `total`, and react to decisions until told to stop."""
-        owed, last = 0.0, time.monotonic()
+        due, last = 0.0, time.monotonic()
         while not until():
             now = time.monotonic()
-            owed, last = min(owed + (now - last) * self._rate, _MOST_IN_ONE_TICK), now
-            count = int(max(0, min(owed, total - self.sent, _MOST_UNANSWERED - len(self._unanswered))))
-            owed -= count
+            due, last = min(due + (now - last) * self._rate, _MOST_IN_ONE_TICK), now
+            count = int(max(0, min(due, total - self.sent, _MOST_UNANSWERED - len(self._unanswered))))
+            due -= count
             self._request(count)
             self._react()
             self._click()
@@ -79,12 +81,12 @@ class Traffic:
             self._publisher.send("requests", value, visit["user_id"])
 
     def _react(self) -> None:
-        time.sleep(_TICK_S)  # so that requests go out, and decisions come in, in batches
+        time.sleep(_TICK_S)  # Waiting makes requests go out, and decisions come in, in batches.
         if not (values := self._decisions.poll(0).values):
             return
         records = self._codec.decode("decision", values).records
         request_ids = records["request_id"].to_pylist()
-        self.has_seen_real_traffic |= not all(map(is_made_up, request_ids))
+        self.has_seen_real_traffic |= not all(map(_is_made_up, request_ids))
         decided = zip(request_ids, records["ad_id"].to_pylist(), strict=True)
         mine = [(request_id, ad_id) for request_id, ad_id in decided if self._unanswered.pop(request_id, None)]
         self.answered += len(mine)
@@ -108,7 +110,7 @@ class Traffic:
         self._publisher.send(role, self._codec.encode_record(role.removesuffix("s"), event))
 
     def _give_up(self) -> None:
-        too_old = time.time() - self._patience_s
+        too_old = time.time() - self._timeout_s
         if next(iter(self._unanswered.values()), too_old) < too_old:
             waiting = {request_id: at for request_id, at in self._unanswered.items() if at >= too_old}
             self.abandoned += len(self._unanswered) - len(waiting)
@@ -123,7 +125,7 @@ class RealTraffic(StreamBanditError):
         )
 
 
-def is_made_up(request_id: str) -> bool:
+def _is_made_up(request_id: str) -> bool:
     return _MADE_UP.fullmatch(request_id) is not None
 
 
@@ -135,7 +137,7 @@ def count_made_up_requests(settings: Settings, partitions: int) -> int:
     """
     topic, codec = settings.topic("requests"), Codec.from_settings(settings)
     answered = 0
-    if settings.database:  # It outlives a topic that was deleted and created again.
+    if settings.database:  # The database outlives a topic that was deleted and created again.
         with closing(Store(settings.database, settings.prefix)) as store:
             store.check()
             answered = store.totals()["requests"]

@@ -2,6 +2,6 @@
 
 from stream_bandit.tables.chunk import Chunk, look_alikes, plain_name
 from stream_bandit.tables.objects import Record
-from stream_bandit.tables.reader import naming, read_records, read_table
+from stream_bandit.tables.reader import naming_file, read_records, read_table
 
-__all__ = ["Chunk", "Record", "look_alikes", "naming", "plain_name", "read_records", "read_table"]
+__all__ = ["Chunk", "Record", "look_alikes", "naming_file", "plain_name", "read_records", "read_table"]

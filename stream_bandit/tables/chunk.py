@@ -18,8 +18,11 @@ _MOST_LOOK_ALIKES = 5
 
 @lru_cache(maxsize=4096)
 def plain_name(title: str) -> str:
-    """Ad ID is ad_id. What follows a dot is the user's own key, as in features.Colour, and keeps its case,
-    unless the whole title is in capitals."""
+    """Return a column's title as a field name: "Ad ID" becomes ad_id.
+
+    What follows a dot is the user's own key, as in features.Colour. It keeps its case, unless the whole title is in
+    capitals.
+    """
     field, dot, key = (title.lower() if title.isupper() else title).strip().partition(".")
     return re.sub(r"[\s-]+", "_", field.strip().lower()) + dot + key.strip()
 
@@ -32,16 +35,16 @@ def refuse_repeats(titles: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class Chunk:
-    batch: pa.RecordBatch  # under the titles as they were written; empty cells are null
-    numbers: Array
-    unit: str  # what `numbers` counts: "row", "line" or "record"
+    batch: pa.RecordBatch  # Its titles are as they were written, and its empty cells are null.
+    numbers: Array  # Each row's number in the file, from 1.
+    unit: str  # What `numbers` counts: "row", "line" or "record".
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @cached_property
     def columns(self) -> dict[str, pa.Array]:
-        """By plain name. A column with no title, such as an exported index, is left out."""
+        """The columns by plain name. One with no title, such as an exported index, is left out."""
         named = zip(map(plain_name, self.batch.schema.names), self.batch.columns, strict=True)
         return {name: column for name, column in named if name}
 
@@ -58,9 +61,14 @@ class Chunk:
 
 
 def look_alikes(ids: Iterable[str], plural: str) -> list[str]:
-    """A sentence for each of the first few such pairs."""
-    first: dict[str, str] = {}
-    pairs = ((first.setdefault(normalize("NFKC", own).casefold().strip(" ."), own), own) for own in dict.fromkeys(ids))
-    return [f"{twin!a} and {own!a} look alike, and count as two {plural}." for twin, own in pairs if twin != own][
-        :_MOST_LOOK_ALIKES
-    ]
+    """Return a sentence for each of the first few pairs of ids that differ only in case or in accents' encoding.
+
+    Ids are exact everywhere, so such a pair is probably a typing mistake.
+    """
+    first_spelling: dict[str, str] = {}
+    sentences = []
+    for spelling in dict.fromkeys(ids):
+        first = first_spelling.setdefault(normalize("NFKC", spelling).casefold().strip(" ."), spelling)
+        if first != spelling:
+            sentences.append(f"{first!a} and {spelling!a} look alike, and count as two {plural}.")
+    return sentences[:_MOST_LOOK_ALIKES]

@@ -22,7 +22,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 class _Header(NamedTuple):
-    row: int  # from 0
+    row: int  # This counts from 0.
     delimiter: str
     titles: list[str]
 
@@ -32,7 +32,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _find_header(lines: list[str], expect: Collection[str]) -> _Header | None:
-    """The first row with the most expected names or, if none has any, the first about as full as the fullest."""
+    """Return the first row with the most expected names or, if no row has any, the first that is mostly filled."""
     rows = [
         _Header(row, delimiter, cells)
         for delimiter in _DELIMITERS
@@ -43,11 +43,11 @@ def _find_header(lines: list[str], expect: Collection[str]) -> _Header | None:
         return None
     fullest = max(_filled(row.titles) for row in rows)
 
-    def merit(row: _Header) -> tuple[int, bool, int, int]:
+    def score(row: _Header) -> tuple[int, bool, int, int]:
         known = len({plain_name(title) for title in row.titles}.intersection(expect))
         return known, known > 0 or _filled(row.titles) > max(1, fullest // 2), -row.row, len(row.titles)
 
-    return max(rows, key=merit)
+    return max(rows, key=score)
 
 
 def _tidy(cells: pa.Array) -> pa.Array:
@@ -62,6 +62,7 @@ def _has_odd_quotes(path: Path) -> bool:
 
 
 def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
+    """Yield the rows below the header, leaving out empty ones. `expect` has plain names that mark the header."""
     with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", newline="") as text:
         header = _find_header(list(islice(text, _HEAD_LINES)), expect)
     if header is None:
@@ -70,7 +71,7 @@ def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
     refuse_repeats(titles)
     uneven: list[arrow_csv.InvalidRow] = []
 
-    def set_aside(row: arrow_csv.InvalidRow) -> str:
+    def skip_uneven(row: arrow_csv.InvalidRow) -> str:
         uneven.append(row)
         return "skip"
 
@@ -80,7 +81,10 @@ def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
         pa.input_stream(path),
         arrow_csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=names),
         arrow_csv.ParseOptions(
-            delimiter=header.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=header.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=skip_uneven,
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
@@ -92,7 +96,7 @@ def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
                     f"row {row.number} has {row.actual_columns} cells, and the header has {len(titles)}. "
                     f"Give every row a cell for each column, and quote any cell that holds {header.delimiter!r}."
                 )
-        # Rows are numbered as a spreadsheet shows them, so those that were set aside count too.
+        # Rows are numbered as a spreadsheet shows them, so the skipped ones count too.
         kept_before = np.array([row.number - 1 - at for at, row in enumerate(uneven)], np.int64)
         positions = np.arange(read, read + len(batch))
         numbers = positions + 1 + np.searchsorted(kept_before, positions, "right")

@@ -33,7 +33,7 @@ def read_avro(path: Path) -> Iterator[Record]:
 
 
 def read_json(path: Path) -> Iterator[Record]:
-    """A list of objects, an object that holds only such a list, one object, or an object a line."""
+    """Yield the records of a list of objects, an object that holds only such a list, one object, or JSON Lines."""
     with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig") as text:
         lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
         head = list(islice(lines, 2))
@@ -70,7 +70,7 @@ def _text(value: Any) -> str | None:
 
 
 def _column(values: list[Any]) -> pa.Array:
-    """Objects become maps of text and lists become lists of text. So does a column of mixed types become text."""
+    """Return objects as maps of text, lists as lists of text, and anything else, mixed types too, as text."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {dict}:
         maps = [value and {key: _text(item) for key, item in value.items()} for value in values]
@@ -81,6 +81,7 @@ def _column(values: list[Any]) -> pa.Array:
 
 
 def chunks_of(records: Iterable[Record]) -> Iterator[Chunk]:
+    """Turn records into columns, a bounded number at a time."""
     records = iter(records)
     while some := list(islice(records, CHUNK_ROWS // 4)):
         # Records may spell one name in several ways. The first spelling is the column's title.

@@ -20,8 +20,8 @@ _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*[{\]\[\"\d])")
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong in reading becomes one message that starts with the file's name."""
+def naming_file(path: Path) -> Iterator[None]:
+    """Turn any error in reading into one message that starts with the file's name."""
     try:
         yield
     except UnicodeError:
@@ -40,7 +40,7 @@ def _read_parquet(path: Path) -> Iterator[Chunk]:
 
 
 def _open(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], None] | tuple[None, Iterator[Record]]:
-    """Chunks or records, whichever the format holds. A name ending in .gz, .bz2 or .zst is decompressed."""
+    """Return chunks or records, whichever the format holds. A name ending in .gz, .bz2 or .zst is decompressed."""
     if not path.is_file():
         raise InvalidInput("this is not a regular file." if path.exists() else "there is no such file.")
     with pa.input_stream(path) as stream:
@@ -59,9 +59,9 @@ def _open(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], None] |
 def read_table(
     path: Path, expect: Collection[str] = (), translate: Callable[[Iterator[Record]], Iterator[Record]] = iter
 ) -> Iterator[Chunk]:
-    """The file in chunks of bounded size. Read them within `naming(path)`.
+    """Return the file's rows in chunks of bounded size. Read them within `naming_file(path)`.
 
-    `expect` has plain names, which help to find a header below a title. `translate` sees JSON and Avro
+    `expect` has plain names, which help to find a header below a title. `translate` may change JSON and Avro
     records before they become columns.
     """
     chunks, records = _open(path, expect)
@@ -76,8 +76,8 @@ def _records_in(chunks: Iterator[Chunk]) -> Iterator[Record]:
 
 
 def read_records(path: Path | str, expect: Collection[str] = ("ad_id",)) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Where each record is, such as "row 7", and its fields by plain name. Empty ones are left out."""
-    with naming(Path(path)):
+    """Yield where each record is, such as "row 7", and its fields by plain name. Empty fields are left out."""
+    with naming_file(Path(path)):
         chunks, records = _open(Path(path), expect)
         for unit, number, fields in records or _records_in(chunks or iter(())):
             refuse_repeats(fields)

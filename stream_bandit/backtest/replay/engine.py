@@ -12,6 +12,8 @@ from stream_bandit.evidence.ledger import is_record
 
 
 class ReplayEngine:
+    """A Core that is told of a log's impressions, and of each click only once the click's time has come."""
+
     def __init__(self, log: Log, options: Options) -> None:
         # With no click times every outcome is known at once, and a long window would only delay learning.
         window_s = options.window_s if log.delayed else 0.001
@@ -21,26 +23,27 @@ class ReplayEngine:
         self.core = Core(options, watches_tracker=log.timed)
         self._history, self._applied = log.catalog, 0
         self._ad_ids = np.array([*log.catalog.ad_ids, None], object)
-        self._due: Arrays = {"key": np.empty(0, np.uint64), "time": np.empty(0, np.int64)}
+        self._future_clicks: Arrays = {"key": np.empty(0, np.uint64), "time": np.empty(0, np.int64)}
 
-    def reach(self, step: Step) -> ChoiceSet:
+    def choices_for(self, step: Step) -> ChoiceSet:
         """Catch up with all that happened before the step's first row, and return the choices for its rows."""
         changes, self._applied = self._history.changes_to(self._applied, step.catalog_offset)
         self.core.update_catalog(changes)
-        self.wait_until(max(int(step.requests.time[0]), self.core.metrics().watermarks.events))
+        self.advance_to(max(int(step.requests.time[0]), self.core.metrics().watermarks.events))
         # Limits and caps are not enforced again: a candidate sees only a sample of the traffic that filled them.
         held_back = step.records["held_back"] if "held_back" in step.records.schema.names else None
         return self.core.probabilities(step.requests, held_back)
 
-    def wait_until(self, now: int) -> None:
-        arrived = self._due["time"] <= now
+    def advance_to(self, now: int) -> None:
+        """Deliver the clicks that had arrived by `now`, in epoch milliseconds, and advance the engine to that time."""
+        arrived = self._future_clicks["time"] <= now
         if arrived.any():
-            clicks, self._due = take(self._due, arrived), take(self._due, ~arrived)
+            clicks, self._future_clicks = take(self._future_clicks, arrived), take(self._future_clicks, ~arrived)
             blank = np.zeros(len(clicks["key"]), np.int64)
             self.core.observe(CLICK, Events(clicks["key"], blank, clicks["time"], blank.astype(np.uint64), blank))
         self.core.advance(Watermarks(now))
 
-    def show(
+    def record_shown(
         self, step: Step, choices: ChoiceSet, rows: Array, ad: Array, propensity: Array, click_time: Array
     ) -> None:
         """Count these rows' ads as shown. The last three arguments have a value for every row of the step."""
@@ -50,26 +53,29 @@ class ReplayEngine:
         decisions = DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)
         self.core.show(requests, choices.features.take(rows), decisions)
         clicks = {"key": requests.key, "time": click_time[rows]}
-        self._due = concatenate([self._due, take(clicks, clicks["time"] != NEVER)])
+        self._future_clicks = concatenate([self._future_clicks, take(clicks, clicks["time"] != NEVER)])
 
 
 def evidence_from(log: Log, options: Options, progress: Progress = no_progress) -> Arrays:
-    """What an engine would know had it served the log. Another system's traffic stays out of counts and budgets."""
-    learner, done = ReplayEngine(log, options), 0
+    """Return the evidence that an engine would have after serving the log, for a warm start.
+
+    Counts and spend are left out, since this was another system's traffic.
+    """
+    engine, done = ReplayEngine(log, options), 0
     even = 1 / len(log.catalog.ad_ids)
     for step in steps_of(log, BLOCK_ROWS):
-        choices, rows = learner.reach(step), np.arange(len(step))
+        choices, rows = engine.choices_for(step), np.arange(len(step))
         propensity = np.nan_to_num(step.propensity, nan=even)
         if step.outcomes is None:
-            learner.show(step, choices, rows, step.ad, propensity, step.click_time)
+            engine.record_shown(step, choices, rows, step.ad, propensity, step.click_time)
         else:
             keys = step.requests.key
             for ad, clicked in enumerate(step.outcomes.T):
                 step.requests.key = keys + np.uint64(ad)
                 click_time = np.where(clicked, step.requests.time, NEVER)
-                learner.show(step, choices, rows, np.full(len(step), ad), np.ones(len(step)), click_time)
+                engine.record_shown(step, choices, rows, np.full(len(step), ad), np.ones(len(step)), click_time)
         done += len(step)
         last = int(step.requests.time[-1])
         progress("Learning", done, log.rows)
-    learner.wait_until(last + round(learner.core.options().window_s * 1000))
-    return {name: sums for name, sums in learner.core.checkpoint().evidence.items() if not is_record(name)}
+    engine.advance_to(last + round(engine.core.options().window_s * 1000))
+    return {name: sums for name, sums in engine.core.checkpoint().evidence.items() if not is_record(name)}

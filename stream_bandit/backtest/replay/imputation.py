@@ -19,7 +19,10 @@ from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
 
 
 class RewardModel:
-    """Each ad's click rate in the rows so far, shrunk toward the overall one."""
+    """Each ad's click rate in the rows so far, shrunk toward the overall rate.
+
+    The doubly robust estimate starts from this model, and imputed clicks are drawn from it.
+    """
 
     _PRIOR_CLICKS = 5
 
@@ -27,6 +30,7 @@ class RewardModel:
         self._shown, self._clicks = np.zeros((2, ads + 1))
 
     def predict(self) -> tuple[float, Array]:
+        """Return the overall click rate, and each ad's [ads + 1]. The last entry is for rows with no known ad."""
         overall = float(self._clicks.sum() / (self._shown.sum() + 1))
         prior_rows = self._PRIOR_CLICKS / max(overall, 1e-9)
         return overall, (self._clicks + overall * prior_rows) / (self._shown + prior_rows)
@@ -37,39 +41,46 @@ class RewardModel:
 
 
 class _Waiting(NamedTuple):
-    """A step whose made-up tries have no outcome yet."""
+    """A step whose imputed impressions have no outcome yet."""
 
-    until: int  # when its last real click arrives
+    until: int  # When the step's last real click arrives.
     logged: Array
     clicked: Array
-    slots: Array
-    tries: Array
+    ad_index: Array
+    impressions: Array
 
 
 class ImputedFeedback:
+    """Adds evidence to a candidate's engine for the impressions that it chose and did not get from the log."""
+
     def __init__(self, core: Core, ad_keys: Array, rng: Generator) -> None:
         self._core, self._ad_keys, self._rng = core, ad_keys, rng
         self._model = RewardModel(len(ad_keys))
-        self._owed = np.zeros(len(ad_keys), np.int64)  # Negative where it was given more rows than it chose.
+        self._missing = np.zeros(len(ad_keys), np.int64)  # This is negative if the log gave more than was chosen.
         self._waiting: deque[_Waiting] = deque()
 
-    def make_up(self, step: Step, chosen: Array, seen: Array) -> None:
-        """`chosen` holds the slots that the candidate drew in this step, and `seen` those that it learned from."""
-        ads = len(self._owed)
-        self._owed += np.bincount(chosen[chosen >= 0], minlength=ads) - np.bincount(seen, minlength=ads)
-        slots = np.flatnonzero(self._owed > 0)
-        tries, self._owed[slots] = self._owed[slots], 0
-        # Only each ad's totals are made up. What a context does to a rate is left for real rows to tell.
+    def impute(self, step: Step, chosen: Array, seen: Array) -> None:
+        """Impute impressions now, and their clicks once the step's real clicks have arrived.
+
+        `chosen` holds the ad indexes that the candidate drew in this step, and `seen` those that it learned from.
+        """
+        ads = len(self._missing)
+        self._missing += np.bincount(chosen[chosen >= 0], minlength=ads) - np.bincount(seen, minlength=ads)
+        ad_index = np.flatnonzero(self._missing > 0)
+        impressions, self._missing[ad_index] = self._missing[ad_index], 0
+        # Only each ad's totals are imputed. The effects of features are learned from real rows alone.
         imputed = Ledger()
-        imputed.ads.add(self._ad_keys[slots], TRIES, tries.astype(float))
+        imputed.ads.add(self._ad_keys[ad_index], TRIES, impressions.astype(float))
 
         now, clicked = int(step.requests.time[-1]), step.clicked
-        self._waiting.append(_Waiting(int(step.click_time[clicked].max(initial=now)), step.ad, clicked, slots, tries))
+        self._waiting.append(
+            _Waiting(int(step.click_time[clicked].max(initial=now)), step.ad, clicked, ad_index, impressions)
+        )
         while self._waiting and self._waiting[0].until <= now:
             past = self._waiting.popleft()
             self._model.add(past.logged, past.clicked)
-            clicks = self._rng.binomial(past.tries, self._model.predict()[1][past.slots])
-            for column, amounts in ((EXPOSURE, past.tries), (CLICKS, clicks)):
-                imputed.ads.add(self._ad_keys[past.slots], column, amounts.astype(float))
+            clicks = self._rng.binomial(past.impressions, self._model.predict()[1][past.ad_index])
+            for column, amounts in ((EXPOSURE, past.impressions), (CLICKS, clicks)):
+                imputed.ads.add(self._ad_keys[past.ad_index], column, amounts.astype(float))
         if len(imputed.ads.keys):
             self._core.add_evidence([nest(ads=imputed.ads.take_changes())])

@@ -13,19 +13,21 @@ from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Requests, requests_from
 
 _SHORTEST, _LONGEST_FIRST = 4, 1024
-_MOST_CELLS = 32_000_000  # rows times ads, where rules may give each row its own set of ads
+_MOST_CELLS = 32_000_000  # This bounds rows times ads, where rules may give each row its own set of ads.
 
 
 @dataclass(frozen=True)
 class Step:
+    """Some consecutive rows of a log, all decided under one catalog. Times are epoch milliseconds."""
+
     records: pa.RecordBatch
-    serial: Array  # each row's place in the log
+    serial: Array  # Each row's number in the log, from 0.
     catalog_offset: int
     requests: Requests
-    ad: Array  # the logged ad's place in the catalog history's `ad_ids`; -1 if it has none
-    propensity: Array  # NaN where the user said that the log is uniform
-    click_time: Array  # NEVER where there was no click
-    outcomes: Array | None  # [rows, ads]
+    ad: Array  # The logged ad's index in the catalog history's `ad_ids`, or -1.
+    propensity: Array  # This is NaN if the file has no propensities.
+    click_time: Array  # This is NEVER where there was no click.
+    outcomes: Array | None  # Whether each ad would have been clicked, [rows, ads], if the log says so.
 
     def __len__(self) -> int:
         return len(self.serial)
@@ -58,13 +60,17 @@ def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyI
 
 
 def steps_of(log: Log, length: int | None = None) -> Iterator[Step]:
-    """Unless `length` is given, a step adds a fiftieth to the rows before it, or is a thousandth of the log."""
+    """Yield the log in steps of `length` rows.
+
+    By default steps grow, as a policy that knows more changes less: each has a fiftieth of the rows before it, and
+    the first ones have about a thousandth of the log.
+    """
     shortest = min(max(log.rows // 1000, _SHORTEST), _LONGEST_FIRST)
     ads = log.catalog.ad_index
     done = 0
     for block in log.blocks():
-        start, is_ruled = 0, log.catalog.has_rules and "held_back" in block.schema.names
-        longest = max(1, _MOST_CELLS // len(ads)) if is_ruled else len(block)
+        start, has_rules = 0, log.catalog.has_rules and "held_back" in block.schema.names
+        longest = max(1, _MOST_CELLS // len(ads)) if has_rules else len(block)
         while start < len(block):
             records = block.slice(start, min(longest, length or max(shortest, done // 50)))
             serial = np.arange(done, done + len(records))

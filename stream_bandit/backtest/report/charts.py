@@ -9,7 +9,7 @@ import numpy as np
 
 from stream_bandit.backtest.estimators import Estimate
 from stream_bandit.backtest.measures import Measure
-from stream_bandit.backtest.report.result import spell
+from stream_bandit.backtest.report.result import format_estimate
 from stream_bandit.columns.kernel import Array
 
 Ticks: TypeAlias = Sequence[tuple[float, str]]
@@ -21,7 +21,7 @@ _LONGEST_LABEL = 26
 
 
 def round_ticks(top: float, label: Callable[[float], str], least_step: float = 0) -> Ticks:
-    """Round numbers from 0 to at least `top`."""
+    """Return labelled round numbers from 0 to at least `top`."""
     top = top if top > 0 else max(least_step, 0.01)
     power = 10.0 ** floor(log10(top / 5))
     step = max(least_step, next(power * size for size in (1, 2, 5, 10) if power * size * 5 >= top))
@@ -33,7 +33,7 @@ def _text(x: float, y: float, label: str, anchor: str, kind: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" class="{kind}">{escape(short)}</text>'
 
 
-def _rule(x1: float, y1: float, x2: float, y2: float, attributes: str = 'class="grid"') -> str:
+def _line(x1: float, y1: float, x2: float, y2: float, attributes: str = 'class="grid"') -> str:
     return f'<line x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}" {attributes}/>'
 
 
@@ -47,7 +47,7 @@ def legend(entries: Iterable[tuple[str, str]]) -> str:
 
 
 class Plot:
-    """Axes that run from the first tick to the last."""
+    """A chart of lines and bands, whose axes run from the first tick to the last."""
 
     def __init__(self, x_ticks: Ticks, y_ticks: Ticks, width: int = WIDE, height: int = 280) -> None:
         self._size = width, height
@@ -56,10 +56,10 @@ class Plot:
         self._parts = []
         for value, label in y_ticks:
             y = float(np.interp(value, *self._y))
-            self._parts += [_rule(64, y, width - 12, y), _text(58, y + 4, label, "end")]
+            self._parts += [_line(64, y, width - 12, y), _text(58, y + 4, label, "end")]
         for at, (value, label) in enumerate(x_ticks):
             x, anchor = float(np.interp(value, *self._x)), {0: "start", len(x_ticks) - 1: "end"}.get(at, "middle")
-            self._parts += [_rule(x, height - 26, x, height - 21), _text(x, height - 7, label, anchor)]
+            self._parts += [_line(x, height - 26, x, height - 21), _text(x, height - 7, label, anchor)]
 
     def _points(self, xs: Array, ys: Array) -> str:
         return " ".join(
@@ -80,7 +80,7 @@ class Plot:
 
 
 def intervals(measure: Measure, groups: Sequence[tuple[str, str, dict[str, Estimate]]], reference: float) -> str:
-    """For each (name, colour, estimates): a bar an estimate. The dashed line is at `reference`."""
+    """Draw a bar for each estimate of each (name, colour, estimates) group, and a dashed line at `reference`."""
     # One very wide interval must not squash the rest. It runs off the edge, and ends in an arrow.
     top = max(float(np.median([estimate.high for estimate in estimates.values()])) for _, _, estimates in groups)
     top = max(1.1 * top, *(estimate.value for _, _, estimates in groups for estimate in estimates.values()))
@@ -94,8 +94,8 @@ def intervals(measure: Measure, groups: Sequence[tuple[str, str, dict[str, Estim
             value, low, high = np.interp(estimate, *scale)
             parts += [
                 _text(318, y + 4, estimator, "end"),
-                f"<g><title>{escape(' '.join(spell(measure, estimate)))}</title>",
-                _rule(low, y, high, y, f'stroke="{colour}" stroke-width="3"'),
+                f"<g><title>{escape(' '.join(format_estimate(measure, estimate)))}</title>",
+                _line(low, y, high, y, f'stroke="{colour}" stroke-width="3"'),
                 f'<path d="M{high:.1f} {y - 5}l9 5l-9 5z" fill="{colour}"/>' if estimate.high > scale[0][1] else "",
                 f'<circle cx="{value:.1f}" cy="{y}" r="4.5" fill="{colour}"/></g>',
             ]
@@ -103,7 +103,7 @@ def intervals(measure: Measure, groups: Sequence[tuple[str, str, dict[str, Estim
     axes = []
     for tick, label in ticks:
         x = float(np.interp(tick, *scale))
-        axes += [_rule(x, 6, x, y), _text(x, y + 16, label, "middle")]
+        axes += [_line(x, 6, x, y), _text(x, y + 16, label, "middle")]
     x = float(np.interp(reference, *scale))
-    axes.append(_rule(x, 6, x, y, f'stroke="{GREY}" stroke-dasharray="4 3"'))
-    return _svg(f"Estimated {measure.title}, against {measure.spell(reference)}", WIDE, y + 24, axes + parts)
+    axes.append(_line(x, 6, x, y, f'stroke="{GREY}" stroke-dasharray="4 3"'))
+    return _svg(f"Estimated {measure.title}, against {measure.format(reference)}", WIDE, y + 24, axes + parts)

@@ -1,4 +1,4 @@
-"""What happened over the course of a log, in a fixed number of equal stretches, for the report's charts."""
+"""Sums over the course of a log, in a fixed number of equal bins of rows, for the report's charts."""
 
 from collections.abc import Sequence
 
@@ -6,53 +6,55 @@ import numpy as np
 
 from stream_bandit.backtest.estimators import WeightedRows
 from stream_bandit.backtest.log import NEVER, Log
-from stream_bandit.backtest.measures import Measure, Worth
+from stream_bandit.backtest.measures import Measure, Payoff
 from stream_bandit.backtest.replay.steps import Step
 from stream_bandit.columns.kernel import Array
 
-_STRETCHES = 60
-_LEAST_ROWS = 50  # in a stretch, or its shares would be noise
-_MOST_ADS = 1000  # Rarer ones are counted together.
+_MOST_BINS = 60
+_LEAST_ROWS = 50  # A bin with fewer rows would have noisy shares.
+_MOST_ADS = 1000  # The rarer ads are counted together.
 DELAY_EDGES_MS = np.unique(np.geomspace(1, 2**32, 257).astype(np.int64))
 
 
 class Curves:
-    """Policies are in the order of the plays: the baseline, then the candidates."""
+    """Arrays are indexed by policy and then by bin. Policy 0 is the baseline, and the candidates follow."""
 
     def __init__(self, log: Log, measures: Sequence[Measure], policies: int) -> None:
         self._rows = log.rows
-        stretches = min(_STRETCHES, max(1, log.rows // _LEAST_ROWS))
+        bins = min(_MOST_BINS, max(1, log.rows // _LEAST_ROWS))
         ad_ids = log.catalog.ad_ids
-        followed = sorted(range(len(ad_ids)), key=lambda slot: -log.shown[ad_ids[slot]])[:_MOST_ADS]
-        self.ad_ids = [ad_ids[slot] for slot in followed]
-        self._column = np.full(len(ad_ids) + 1, len(followed))
-        self._column[followed] = np.arange(len(followed))
-        self.shown = np.zeros((policies, stretches, len(followed) + 1))
-        self._weights = np.zeros((policies, stretches))
-        self._earned = {measure: np.zeros((policies, stretches)) for measure in measures}
-        self.start, self.ends = NEVER, np.full(stretches, -NEVER)
-        self.delays = np.zeros(len(DELAY_EDGES_MS), np.int64)  # clicks, by the first edge at or after their delay
+        charted = sorted(range(len(ad_ids)), key=lambda ad_index: -log.shown[ad_ids[ad_index]])[:_MOST_ADS]
+        self.ad_ids = [ad_ids[ad_index] for ad_index in charted]
+        self._column = np.full(len(ad_ids) + 1, len(charted))
+        self._column[charted] = np.arange(len(charted))
+        self.shown = np.zeros((policies, bins, len(charted) + 1))
+        self._weights = np.zeros((policies, bins))
+        self._earned = {measure: np.zeros((policies, bins)) for measure in measures}
+        self.start, self.ends = NEVER, np.full(bins, -NEVER)
+        # Each click is counted at the first edge that is at or after its delay.
+        self.delays = np.zeros(len(DELAY_EDGES_MS), np.int64)
 
-    def add(self, step: Step, plays: Sequence[WeightedRows], worths: dict[Measure, Worth]) -> None:
-        stretches, time = len(self.ends), step.requests.time
-        stretch = step.serial * stretches // self._rows
-        for policy, play in enumerate(plays):
-            np.add.at(self.shown[policy].reshape(-1), stretch * self.shown.shape[2] + self._column[play.ad], 1.0)
-            self._weights[policy] += np.bincount(stretch, play.weight, stretches)
-            for measure, worth in worths.items():
-                self._earned[measure][policy] += np.bincount(stretch, play.weight * worth.at(play.clicks), stretches)
+    def add(self, step: Step, weighted: Sequence[WeightedRows], payoffs: dict[Measure, Payoff]) -> None:
+        bins, time = len(self.ends), step.requests.time
+        row_bin = step.serial * bins // self._rows
+        for policy, rows in enumerate(weighted):
+            np.add.at(self.shown[policy].reshape(-1), row_bin * self.shown.shape[2] + self._column[rows.ad], 1.0)
+            self._weights[policy] += np.bincount(row_bin, rows.weight, bins)
+            for measure, payoff in payoffs.items():
+                self._earned[measure][policy] += np.bincount(row_bin, rows.weight * payoff.at(rows.clicks), bins)
         self.start = min(self.start, int(time[0]))
-        np.maximum.at(self.ends, stretch, time)
+        np.maximum.at(self.ends, row_bin, time)
         clicked = step.clicked
         np.add.at(self.delays, np.searchsorted(DELAY_EDGES_MS, step.click_time[clicked] - time[clicked]), 1)
 
     @property
     def rows_so_far(self) -> Array:
+        """The number of rows up to the end of each bin."""
         rows: Array = self.shown[0].sum(axis=1).cumsum()
         return rows
 
     def earned_so_far(self, measure: Measure, policy: int) -> Array:
-        """By the self-normalised estimate, so the last value agrees with the table."""
+        """Return the total up to the end of each bin. It is self-normalised, so its end agrees with the table."""
         mean = self._earned[measure][policy].cumsum() / np.maximum(self._weights[policy].cumsum(), 1e-300)
         earned: Array = mean * self.rows_so_far / measure.unit
         return earned

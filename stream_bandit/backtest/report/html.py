@@ -30,7 +30,7 @@ _SHARE_TICKS = [(share / 4, f"{25 * share}%") for share in range(5)]
 
 
 def _policies(result: Result) -> list[tuple[int, str, str]]:
-    """Those with an estimate: their place in the curves, their name and their colour."""
+    """Return the index in the curves, the name and the colour of each policy that has an estimate."""
     found = zip(enumerate(result.findings, 1), cycle(COLOURS))
     return [(0, result.baseline, GREY), *((at, own.policy, colour) for (at, own), colour in found if own.ess)]
 
@@ -54,7 +54,7 @@ def _table(result: Result, measure: Measure) -> Iterator[str]:
     for finding in result.findings:
         yield f"<tr><th>{escape(finding.policy)}</th>"
         yield from (
-            f"<td>{value}<small>{interval}</small></td>" for value, interval in finding.spelled(measure).values()
+            f"<td>{value}<small>{interval}</small></td>" for value, interval in finding.formatted(measure).values()
         )
         yield f"<td>{finding.ess:,.0f}</td></tr>"
     yield "</table></div>"
@@ -117,6 +117,7 @@ def _delays(result: Result) -> Iterator[str]:
 
 
 def html_report(result: Result) -> str:
+    """Return the whole page as text."""
     parts = [f"<p>{escape(result.summary)}</p>", f'<p class="verdict">{escape(result.verdict)}</p>']
     if result.cautions:
         parts += ["<ul>", *(f"<li>{escape(caution)}</li>" for caution in result.cautions), "</ul>"]

@@ -14,25 +14,25 @@ TITLES = {
     "snips": "Self-normalised",
     "dr": "Doubly robust",
     "replay": "Replay",
-    "difference": "Difference",  # the self-normalised estimate less what the baseline earned
+    "difference": "Difference",  # The self-normalised estimate less what the baseline earned.
 }
-LEAST_ESS = 100
+_LEAST_ESS = 100
 _WEIGHT_TOLERANCE = 0.02
 _ROUNDING = 1e-7  # A policy must not beat itself by the last digits of the logged propensities.
-BASELINE = 0  # its place in the moments; the candidates follow
+BASELINE = 0  # The baseline's index in Moments. The candidates follow it.
 Estimates: TypeAlias = dict[str, Estimate | None]
 
 
 def no_estimates(measure: Measure) -> Estimates:
-    """Replay keeps only a count of clicks, so it has nothing to say of revenue."""
+    """Return None for each estimator of a measure. Replay counts only clicks, so revenue does not have it."""
     return {name: None for name in TITLES if name != "replay" or measure is CLICK_RATE}
 
 
-def spell(measure: Measure, estimate: Estimate | None, signed: bool = False) -> tuple[str, str]:
-    """The value and its interval."""
+def format_estimate(measure: Measure, estimate: Estimate | None, signed: bool = False) -> tuple[str, str]:
+    """Return an estimate's value and its interval, as text."""
     if estimate is None:
         return "no estimate", ""
-    value, low, high = (measure.spell(number, "+" * signed) for number in estimate)
+    value, low, high = (measure.format(number, "+" * signed) for number in estimate)
     return value, f"{low} to {high}"
 
 
@@ -42,16 +42,20 @@ def _as_json(estimates: Estimates) -> dict[str, dict[str, float] | None]:
 
 @dataclass
 class Finding:
+    """One policy's estimates, and any reasons not to trust them."""
+
     policy: str
     estimates: dict[Measure, Estimates]
-    ess: float = 0.0  # 0 where there are no estimates
+    ess: float = 0.0  # The effective sample size, or 0 if there are no estimates.
     largest_weight: float = 0.0
-    warnings: list[str] = field(default_factory=list)  # Any of these keeps it out of the verdict.
+    warnings: list[str] = field(default_factory=list)  # A warning keeps the policy out of the verdict.
 
-    def spelled(self, measure: Measure) -> dict[str, tuple[str, str]]:
-        """By title."""
+    def formatted(self, measure: Measure) -> dict[str, tuple[str, str]]:
+        """Return each estimate's value and interval as text, by the estimator's title."""
         estimates = self.estimates[measure]
-        return {TITLES[name]: spell(measure, found, name == "difference") for name, found in estimates.items()}
+        return {
+            TITLES[name]: format_estimate(measure, found, name == "difference") for name, found in estimates.items()
+        }
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -66,9 +70,11 @@ class Finding:
 
 @dataclass
 class Result:
+    """All that a backtest reports."""
+
     log: Log
     baseline: str
-    earned: dict[Measure, Estimate | None]  # by the baseline, in each measure that the log has
+    earned: dict[Measure, Estimate | None]  # What the baseline earned, in each measure that the log has.
     findings: list[Finding]
     verdict: str
     notes: list[str]
@@ -87,7 +93,11 @@ class Result:
 
     @property
     def summary(self) -> str:
-        parts = ["the {} was {} ({})".format(m.title, *spell(m, found)) for m, found in self.earned.items() if found]
+        parts = [
+            "the {} was {} ({})".format(m.title, *format_estimate(m, found))
+            for m, found in self.earned.items()
+            if found
+        ]
         earned = f" Under {self.baseline} {' and '.join(parts)}." if parts else ""
         return f"{self.log.name}: {self.log.rows:,} impressions.{earned}"
 
@@ -97,8 +107,9 @@ class Result:
 
 
 def warnings_for(moments: Moments, policy: int) -> list[str]:
+    """Return a sentence for each reason not to trust a policy's estimates."""
     warnings = []
-    if (ess := moments.ess(policy)) < LEAST_ESS:
+    if (ess := moments.ess(policy)) < _LEAST_ESS:
         warnings.append(
             f"The effective sample size is only {ess:,.0f}: too few rows match its choices to trust the estimates."
         )
@@ -118,6 +129,7 @@ def _listed(names: list[str]) -> str:
 
 
 def verdict(moments: Moments, findings: list[Finding], baseline: str) -> str:
+    """Return one sentence that says which policy, if any, the log shows to be better than the baseline."""
     trusted = {at: finding for at, finding in enumerate(findings, 1) if finding.ess and not finding.warnings}
     measure = moments.measure
     if not trusted:
@@ -134,11 +146,11 @@ def verdict(moments: Moments, findings: list[Finding], baseline: str) -> str:
         who = findings[0].policy if len(findings) == 1 else "any policy tried"
         return f"The log does not show that {who} would have earned {measure.more} than {baseline}."
     best = max(better, key=lambda at: gains[at].value)
-    level = [at for at in better if at == best or moments.difference(best, at, z).low <= rounding]
-    if len(level) > 1:
-        names = _listed([trusted[at].policy for at in level])
+    tied = [at for at in better if at == best or moments.difference(best, at, z).low <= rounding]
+    if len(tied) > 1:
+        names = _listed([trusted[at].policy for at in tied])
         return f"{names} would each have earned {measure.more} than {baseline}, and the log cannot say which is best."
-    values = " against ".join(measure.spell(moments.snips(at).value) for at in (best, BASELINE))
+    values = " against ".join(measure.format(moments.snips(at).value) for at in (best, BASELINE))
     return (
         f"{trusted[best].policy} would have earned {measure.more} than {baseline}: a {measure.title} of about {values}."
     )

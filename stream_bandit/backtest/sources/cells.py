@@ -21,7 +21,7 @@ from stream_bandit.times import micros_per_unit, parse_cell
 FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y"], True)
 FLAGS |= dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n"], False)
 _MOST_MICROS = 9e15
-_NOTHING = {"na", "n/a", "nan", "nat", "null", "none", "\\n", "-"}
+_NULL_WORDS = {"na", "n/a", "nan", "nat", "null", "none", "\\n", "-"}
 _TIME_HELP = "which is not a time. Write ISO 8601, such as 2025-07-01T09:30:00Z, or time since the epoch."
 
 
@@ -31,6 +31,7 @@ def is_null(column: pa.Array) -> Array:
 
 
 def text(chunk: Chunk, name: str) -> pa.Array:
+    """Return a column as strings. A column that the file does not have is all null."""
     column = chunk.columns.get(name, pa.nulls(len(chunk)))
     if pa.types.is_nested(column.type):
         chunk.refuse(name, ~is_null(column), "where one plain value belongs.")
@@ -40,18 +41,19 @@ def text(chunk: Chunk, name: str) -> pa.Array:
 
 
 def _parse_each(chunk: Chunk, name: str, parse: Callable[[str], Any], kind: pa.DataType, cause: str) -> pa.Array:
-    """The slow way, once for each distinct value, for what Arrow cannot read by itself."""
+    """Parse each distinct value in Python. This is slow, so it is only for what Arrow cannot read by itself."""
     encoded = text(chunk, name).dictionary_encode()
     values = []
     for at, cell in enumerate(encoded.dictionary.to_pylist()):
         try:
-            values.append(None if cell.strip().lower() in _NOTHING or not cell else parse(cell.strip()))
+            values.append(None if cell.strip().lower() in _NULL_WORDS or not cell else parse(cell.strip()))
         except (ValueError, KeyError, OverflowError):
             chunk.refuse(name, encoded.indices.fill_null(-1).to_numpy() == at, cause)
     return pa.array(values, kind).take(encoded.indices)
 
 
 def flags(chunk: Chunk, name: str) -> Array:
+    """Return a column as booleans, and refuse an empty cell."""
     cause = "and must be 0, 1, true or false."
     values = _parse_each(chunk, name, lambda cell: FLAGS[cell.lower()], pa.bool_(), cause)
     chunk.refuse(name, is_null(values), cause)
@@ -66,7 +68,7 @@ def _number(cell: str) -> float:
 
 
 def numbers(chunk: Chunk, name: str) -> Array:
-    """NaN where a cell is empty."""
+    """Return a column as floats, with NaN for an empty cell."""
     try:
         values = chunk.columns.get(name, pa.nulls(len(chunk))).cast(pa.float64())
     except pa.ArrowException:
@@ -76,6 +78,7 @@ def numbers(chunk: Chunk, name: str) -> Array:
 
 
 def microseconds(chunk: Chunk, name: str) -> pa.Array:
+    """Return a column of times in epoch microseconds, by the rules of `parse_cell`."""
     column = chunk.columns.get(name, pa.nulls(len(chunk)))
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return column.cast(pa.timestamp("us"), safe=False).view(pa.int64())
@@ -98,6 +101,7 @@ def _ids(cell: str) -> list[str]:
 
 
 def id_lists(chunk: Chunk, name: str) -> pa.Array:
+    """Return a column as lists of ids."""
     kind, column = pa.list_(pa.string()), chunk.columns.get(name, pa.nulls(len(chunk)))
     if pa.types.is_list(column.type) or pa.types.is_large_list(column.type) or column.null_count == len(column):
         return column.cast(kind)
@@ -105,7 +109,7 @@ def id_lists(chunk: Chunk, name: str) -> pa.Array:
 
 
 def read_prices(chunk: Chunk, pricing_name: str, bid_name: str) -> dict[str, pa.Array]:
-    """Both are null in a row with no bid."""
+    """Return the `pricing` and `bid_micros` columns. Both are null in a row with no bid."""
     if bid_name not in chunk.columns:
         return {"pricing": pa.nulls(len(chunk), pa.string()), "bid_micros": pa.nulls(len(chunk), pa.int64())}
     bids = np.nan_to_num(numbers(chunk, bid_name))
@@ -123,7 +127,7 @@ def read_prices(chunk: Chunk, pricing_name: str, bid_name: str) -> dict[str, pa.
 
 
 def _nested(chunk: Chunk, field: str) -> dict[str, pa.Array]:
-    """The features in a map or a struct of that name, and in columns such as context.geo."""
+    """Return the features in a map or a struct named `field`, and in columns such as context.geo."""
     found = {name.partition(".")[2]: column for name, column in chunk.columns.items() if name.startswith(f"{field}.")}
     column = chunk.columns.get(field, pa.nulls(0))
     if pa.types.is_struct(column.type):
@@ -154,7 +158,10 @@ def _as_map(columns: dict[str, pa.Array], kind: pa.DataType, rows: int) -> pa.Ar
 
 
 def read_features(chunk: Chunk, context: Sequence[str], numbers: Sequence[str], found: set[str]) -> dict[str, pa.Array]:
-    """The picked features or, if none is picked, all nested ones. Adds the names that it met to `found`."""
+    """Return the `context` and `numbers` maps, of the named features or, if none is named, of all nested ones.
+
+    The name of every column and feature in the chunk is added to `found`.
+    """
     nested = {field: _nested(chunk, field) for field in ("context", "numbers")}
     known = {plain_name(name): column for inner in nested.values() for name, column in inner.items()} | chunk.columns
     found.update(known)

@@ -8,11 +8,11 @@ from typing import Any
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import Record
 
-_MARKS = {"a", "c", "p"}  # the ranked actions, the context and the probabilities
+_DSJSON_KEYS = {"a", "c", "p"}  # These hold the ranked actions, the context and the probabilities.
 
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Objects are namespaces, and a name that starts with an underscore is not a feature."""
+    """Yield each feature's path and value. Objects are namespaces, and a name that starts with _ is no feature."""
     if isinstance(value, dict):
         for name, inner in value.items():
             if not name.startswith("_"):
@@ -46,9 +46,9 @@ def _row(event: dict[str, Any]) -> dict[str, Any]:
 
 
 def translate(records: Iterator[Record], notes: Counter[str]) -> Iterator[Record]:
-    """Records that are not DSJSON pass unchanged."""
+    """Yield DSJSON events as a log's rows. The records of any other file pass unchanged."""
     head = list(islice(records, 100))
-    if not any(record.fields.keys() >= _MARKS for record in head):
+    if not any(record.fields.keys() >= _DSJSON_KEYS for record in head):
         yield from chain(head, records)
         return
     for event in chain(head, records):

@@ -1,4 +1,4 @@
-"""Puts more rows in time order than memory holds, by way of a temporary file."""
+"""Sorts more rows than memory holds: it writes sorted runs to a temporary file, and merges them on reading."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,7 +26,7 @@ def _sorted(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def _in_blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Blocks of one size, so that nothing downstream depends on how the rows happened to arrive."""
+    """Yield blocks of one size, so that no result depends on how the rows happened to arrive."""
     rest: list[pa.RecordBatch] = []
     for batch in batches:
         rows = pa.concat_batches([*rest, batch]) if rest else batch
@@ -77,7 +77,7 @@ class ExternalSort:
             fresh = kept = 0
             for piece in sorted(range(len(self._starts)), key=self._starts.__getitem__):
                 if fresh >= max(BLOCK_ROWS, kept):
-                    # No piece still on disk has a row before this one's first.
+                    # Pieces are read in order of their first rows, so all rows before this piece's first are loaded.
                     rows, (next_time, next_order) = _sorted(loaded), self._starts[piece]
                     time, order = _keys(rows)
                     ready = int(np.count_nonzero((time < next_time) | ((time == next_time) & (order < next_order))))

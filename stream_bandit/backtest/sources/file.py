@@ -32,17 +32,19 @@ from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import parse_ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables import Chunk, look_alikes, naming, plain_name, read_table
+from stream_bandit.tables import Chunk, look_alikes, naming_file, plain_name, read_table
 
 COLUMNS = (*FIELDS, "click")
 
-# "uniform" is the user's word that every eligible ad had the same chance. "optional" is for learning, not estimating.
+# With "uniform", the user states that every eligible ad had the same chance. A warm start uses "optional".
 Propensities: TypeAlias = Literal["logged", "uniform", "optional"]
 
 
 @dataclass(frozen=True)
 class Layout:
-    columns: Mapping[str, str] = field(default_factory=dict)  # from our name to the file's
+    """What the user has said about a file's columns."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # From a name in COLUMNS to the file's own name.
     context: Sequence[str] = ()
     numbers: Sequence[str] = ()
     propensities: Propensities = "logged"
@@ -79,7 +81,7 @@ class Bids:
             self._sums[group["ad_id"]][group["pricing"]] += count, count * group["bid_micros_mean"]
 
     def of(self, ad_id: str) -> dict[str, Any]:
-        """As fields of an ad."""
+        """Return the ad's `pricing` and `bid_micros`, or nothing if it has no bid."""
         if ad_id not in self._sums:
             return {}
         pricing, (count, micros) = max(sorted(self._sums[ad_id].items()), key=lambda item: item[1][0])
@@ -90,7 +92,7 @@ _UNTIMED_STEP_MS = 1000
 
 
 class RowReader:
-    """Its public fields describe the rows that `batches` has given so far."""
+    """Checks a file's rows, and gives them a log's columns. Its public fields describe the rows read so far."""
 
     def __init__(self, layout: Layout, window_ms: int, period: Period) -> None:
         self._layout, self._window_ms, self._period = layout, window_ms, period
@@ -118,6 +120,7 @@ class RowReader:
             raise InvalidInput(f"it has no column {missing[0]!r}. It has {_listed(self._found)}.")
 
     def _inspect(self, chunk: Chunk) -> None:
+        """Work out from the first chunk what kind of log this is, and refuse it if a needed column is missing."""
         has = {name for name, own in self._name.items() if own in chunk.columns}
         self.timed = "time" in has and chunk.columns[self._name["time"]].null_count < len(chunk)
         if not self.timed and self._period != ALL_TIME:
@@ -137,7 +140,7 @@ class RowReader:
             raise InvalidInput("it has propensities, so leave out --uniform.")
 
     def _ad_columns(self, chunk: Chunk) -> list[str]:
-        """The titles of a table with one 0/1 column an ad; none if this is not such a table."""
+        """Return the ads' titles if this is a table with one 0/1 column an ad, and otherwise an empty list."""
         others = {"", *self._name.values(), *map(plain_name, (*self._layout.context, *self._layout.numbers))}
         titles = [title for title in chunk.batch.schema.names if plain_name(title) not in others]
         flags = [str(chunk.batch[title][0].as_py()).lower() in cells.FLAGS for title in titles]
@@ -175,7 +178,10 @@ class RowReader:
         return batch
 
     def _times(self, chunk: Chunk, request_ids: pa.Array) -> tuple[Array, Array]:
-        """Milliseconds, and what orders the rows of one millisecond: as far as can be, not their place in the file."""
+        """Return each row's time in epoch milliseconds, and a number that orders the rows within a millisecond.
+
+        Ties are broken by request id where there is one, so that shuffling the file does not change the result.
+        """
         serial = np.arange(self.read, self.read + len(chunk))
         if not self.timed:
             return serial * _UNTIMED_STEP_MS, serial
@@ -196,6 +202,7 @@ class RowReader:
         return pa.array(values)
 
     def _click_times(self, chunk: Chunk, time: Array) -> pa.Array:
+        """Return each click's time in epoch milliseconds, or null where no click came within the window."""
         name = self._name
         micros = cells.microseconds(chunk, name["click_time"])
         dated = clicked = ~cells.is_null(micros)
@@ -218,7 +225,7 @@ def _listed(names: set[str]) -> str:
 
 
 def _looks_uneven(shown: Counter[str]) -> bool:
-    """A chi-squared test at 1 in 10,000, by the cube-root approximation."""
+    """Whether a chi-squared test at 1 in 10,000 rejects equal counts. It uses the cube-root approximation."""
     counts, freedom = np.array(list(shown.values())), max(1, len(shown) - 1)
     root = (((counts - counts.mean()) ** 2).sum() / counts.mean() / freedom) ** (1 / 3)
     return bool(root > NormalDist(1 - 2 / (9 * freedom), (2 / (9 * freedom)) ** 0.5).inv_cdf(1 - 1e-4))
@@ -228,12 +235,12 @@ def _looks_uneven(shown: Counter[str]) -> bool:
 def open_file(
     path: Path, window_s: float, layout: Layout = AS_NAMED, period: Period = ALL_TIME, progress: Progress = no_progress
 ) -> Iterator[Log]:
-    """Reads and checks the whole file first, so that a bad last row does not waste a long replay."""
+    """Open a file as a log. The whole file is checked first, so that a bad last row does not waste a long replay."""
     reader = RowReader(layout, round(window_s * 1000), period)
     with TemporaryDirectory(prefix="stream-bandit-") as folder:
-        with naming(path):
-            spool = ExternalSort(Path(folder, "log"), reader.batches(path, progress))
-            if not spool.rows:
+        with naming_file(path):
+            rows = ExternalSort(Path(folder, "log"), reader.batches(path, progress))
+            if not rows.rows:
                 raise InvalidInput("it has no rows between --from and --to.")
             titles = [title.strip() for title in reader.outcome_titles]
             ad_ids = titles or sorted(reader.ads.union(reader.shown))
@@ -244,10 +251,10 @@ def open_file(
                 )
             ads = (parse_ad({"ad_id": ad_id, **reader.bids.of(ad_id)}) for ad_id in ad_ids)
             catalog = CatalogHistory((-1, ad.ad_id, ad) for ad in ads)
-        shown = Counter(dict.fromkeys(titles, spool.rows)) or reader.shown
+        shown = Counter(dict.fromkeys(titles, rows.rows)) or reader.shown
         notes = [*notes_of(reader.notes), *look_alikes(ad_ids, "ads")]
-        log = Log(path.name, spool.__iter__, spool.rows, catalog, shown, notes, priced=bool(reader.bids))
+        log = Log(path.name, rows.__iter__, rows.rows, catalog, shown, notes, priced=bool(reader.bids))
         log.timed, log.delayed, log.all_outcomes = reader.timed, reader.delayed, bool(titles)
         if layout.propensities == "uniform" and not reader.restricted and _looks_uneven(shown):
-            log.doubt = "The log shows its ads too unevenly for --uniform to be true."
+            log.warning = "The log shows its ads too unevenly for --uniform to be true."
         yield log

@@ -29,17 +29,18 @@ from stream_bandit.kafka.broker import places_of
 
 
 def _identities(key: Array, number: Array, shard: Array) -> Array:
+    """Return a hash of each request's key, its shard, and one more number: its offset or its time."""
     identities: Array = key ^ mix(mix(number.astype(np.uint64)) + shard.astype(np.uint64))
     return identities
 
 
 def _shards(records: pa.RecordBatch) -> Array:
-    """A record's `order` is its receipt: its partition, then its offset."""
+    """Return each record's partition. Its `order` column holds its partition and its offset."""
     return places_of(records["order"].to_numpy())[0].astype(np.int16)
 
 
 def impressions_in(decisions: ExternalSort) -> Iterator[pa.RecordBatch]:
-    """The decisions that showed an ad. Of two for one request, which have the same time, the first counts."""
+    """Yield the decisions that showed an ad. If a request was decided twice, only the first decision counts."""
     seen, seen_at = KeyIndex(), None
     for block in decisions:
         time = block["time"].to_numpy()
@@ -54,16 +55,18 @@ def impressions_in(decisions: ExternalSort) -> Iterator[pa.RecordBatch]:
 
 
 class _Cursor:
-    def __init__(self, spool: ExternalSort) -> None:
-        self._blocks = iter(spool)
+    """Reads sorted rows once, up to a time that only moves forward."""
+
+    def __init__(self, rows: ExternalSort) -> None:
+        self._blocks = iter(rows)
         self._block = next(self._blocks, None)
 
     def before(self, time: int) -> Iterator[pa.RecordBatch]:
-        """The rows before this time that were not handed out yet."""
+        """Yield the unread rows from before this time."""
         while self._block is not None and (count := int(np.searchsorted(self._block["time"].to_numpy(), time))):
-            rows, rest = self._block.slice(0, count), self._block.slice(count)
+            early, rest = self._block.slice(0, count), self._block.slice(count)
             self._block = rest if len(rest) else next(self._blocks, None)
-            yield rows
+            yield early
 
 
 class _Rewards:
@@ -89,7 +92,7 @@ class _Rewards:
 def rewards_of(
     impressions: Iterable[pa.RecordBatch], clicks: ExternalSort, window_s: float
 ) -> Iterator[pa.RecordBatch]:
-    """For each impression that earned a click: its time, its identity as `order`, and the click's time."""
+    """Yield a row for each clicked impression: its `time`, its identity as `order`, and its `click_time`."""
     cursor, rewards = _Cursor(clicks), _Rewards()
     core = Core(Options(policy="random", window_s=window_s, floor=0), sinks=[rewards], watches_tracker=False)
     core.advance(Watermarks(BEFORE_TIME))
@@ -114,7 +117,7 @@ def rewards_of(
 
 
 def joined(impressions: Iterable[pa.RecordBatch], rewards: ExternalSort) -> Iterator[pa.RecordBatch]:
-    """The impressions with a `click_time` column."""
+    """Yield the impressions with a `click_time` column, which is null for those that have no reward."""
     cursor = _Cursor(rewards)
     near = pa.record_batch({name: np.empty(0, np.int64) for name in ("time", "order", "click_time")})
     for block in impressions:
@@ -128,8 +131,11 @@ def joined(impressions: Iterable[pa.RecordBatch], rewards: ExternalSort) -> Iter
 
 
 def rendered(decisions: ExternalSort, renders: ExternalSort, clicks: ExternalSort) -> Iterator[pa.RecordBatch]:
-    """The impressions that were displayed. Both spools come from `rewards_of`: a render is matched like a click."""
-    for block, clicked in zip(*(joined(impressions_in(decisions), spool) for spool in (renders, clicks)), strict=True):
+    """Yield the impressions that had a render or a click.
+
+    Both `renders` and `clicks` come from `rewards_of`, since a render is matched in the same way as a click.
+    """
+    for block, clicked in zip(*(joined(impressions_in(decisions), rows) for rows in (renders, clicks)), strict=True):
         seen = pc.or_(block["click_time"].is_valid(), clicked["click_time"].is_valid())
         if seen.true_count:
             yield block.drop_columns("click_time").filter(seen)

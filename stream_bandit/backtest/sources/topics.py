@@ -37,12 +37,15 @@ _UNUSED = ["expires_at", "reply_partition", "reason", "policy", "model_version",
 
 
 class _Topics:
+    """Reads each topic to its end, and notes what was unreadable or already removed by retention."""
+
     def __init__(self, settings: Settings, partitions: Mapping[Role, int], period: Period, progress: Progress) -> None:
         self._settings, self._period, self._progress = settings, period, progress
         self._partitions = partitions
         self._codec = Codec.from_settings(settings)
         self.notes: Counter[str] = Counter()
-        self.complete_since: dict[Role, int] = {}  # for a topic whose oldest records are gone
+        # If retention has trimmed a topic, this is the time from which all its records remain.
+        self.complete_since: dict[Role, int] = {}
 
     def _records(self, role: Role, kind: str, now_ms: int | None) -> Iterator[pa.RecordBatch]:
         with TopicReader(self._settings, role, self._partitions[role]) as reader:
@@ -94,8 +97,8 @@ class _Topics:
                 yield from changes.values()
 
 
-def _doubt_about_renders(settings: Settings) -> str | None:
-    """Renders that were sent and are not read make every ad that was never displayed look like a miss."""
+def _renders_warning(settings: Settings) -> str | None:
+    """Warn if renders were sent but are not being read, since every undisplayed ad would then look like a miss."""
     if settings.renders or "renders" in settings.model_fields_set:
         return None
     partitions = Cluster(settings.model_copy(update={"renders": True})).partitions().get("renders", 0)
@@ -113,25 +116,29 @@ def open_topics(
     now_ms: int | None = None,
     partitions: Mapping[Role, int] | None = None,
 ) -> Iterator[Log]:
-    """`now_ms` is the time up to which every click has reached its topic. With `partitions`, topics go unchecked."""
+    """Open a deployment's topics as a log.
+
+    `now_ms` is the time up to which every click has reached its topic. If `partitions` gives each topic's number of
+    partitions, the topics are not checked.
+    """
     optional: list[Role] = ["renders"] if settings.renders else []
     topics = _Topics(
         settings, partitions or check_topics(settings, "catalog", "decisions", "clicks", *optional), period, progress
     )
     now_ms = SystemClock().now_ms() if now_ms is None else now_ms
     with TemporaryDirectory(prefix="stream-bandit-") as folder:
-        # In this order, so that whatever a decision refers to is read after it.
+        # Decisions are read first, so that the clicks and ads read afterwards cover all of them.
         decisions = ExternalSort(Path(folder, "decisions"), topics.decisions())
         clicks = ExternalSort(Path(folder, "clicks"), topics.clicks(now_ms))
         catalog = CatalogHistory(topics.catalog())
         impressions = partial(impressions_in, decisions)
         if settings.renders:
             events = {"rendered": ExternalSort(Path(folder, "renders"), topics.renders(now_ms)), "clicked": clicks}
-            proofs = [
-                ExternalSort(Path(folder, n), rewards_of(impressions(), e, settings.window_s))
-                for n, e in events.items()
+            matched = [
+                ExternalSort(Path(folder, name), rewards_of(impressions(), rows, settings.window_s))
+                for name, rows in events.items()
             ]
-            impressions = partial(rendered, decisions, *proofs)
+            impressions = partial(rendered, decisions, *matched)
         complete_since = max(topics.complete_since.get(role, BEFORE_TIME) for role in ("clicks", "renders"))
         known = Period(complete_since, now_ms - round(settings.window_s * 1000) + 1)
         counts: Counter[str] = Counter()
@@ -140,7 +147,7 @@ def open_topics(
         def counted() -> Iterator[pa.RecordBatch]:
             for block in impressions():
                 times = block["time"].to_numpy()
-                counts.update(all=len(block), young=int((times >= known.end).sum()))
+                counts.update(all=len(block), open=int((times >= known.end).sum()))
                 used = block.select(["ad_id", "bid_micros"]).filter(known.holds(times))
                 shown.update(count_values(used["ad_id"]))
                 counts.update(priced=len(used) - used["bid_micros"].null_count)
@@ -154,12 +161,20 @@ def open_topics(
                 if (wanted := known.holds(block["time"].to_numpy())).any():
                     yield block.filter(wanted)
 
-        topics.notes["Impressions left out, as their click window is still open: {}."] = counts["young"]
-        expired = counts["all"] - counts["young"] - shown.total()
+        topics.notes["Impressions left out, as their click window is still open: {}."] = counts["open"]
+        expired = counts["all"] - counts["open"] - shown.total()
         topics.notes["Impressions left out, as retention may have removed their clicks: {}."] = expired
         totals = {"impressions": counts["all"], "clicks": rewards.rows}
         name, notes = settings.topic("decisions"), notes_of(topics.notes)
-        doubt = None if partitions else _doubt_about_renders(settings)
+        warning = None if partitions else _renders_warning(settings)
         yield Log(
-            name, blocks, shown.total(), catalog, shown, notes, priced=counts["priced"] > 0, doubt=doubt, totals=totals
+            name,
+            blocks,
+            shown.total(),
+            catalog,
+            shown,
+            notes,
+            priced=counts["priced"] > 0,
+            warning=warning,
+            totals=totals,
         )
