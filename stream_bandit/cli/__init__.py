@@ -62,6 +62,8 @@ def _root(
 
 
 def main() -> None:
+    # An id that the terminal's encoding cannot show is printed as an escape, as it is on standard error.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="stream-bandit", standalone_mode=False))
     except StreamBanditError as error:

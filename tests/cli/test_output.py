@@ -1,3 +1,5 @@
+import io
+
 from stream_bandit.cli.output import print_table
 
 
@@ -20,3 +22,11 @@ def test_cells_stay_whole_and_stay_text(capsys, monkeypatch):
     print_table(("ad",), [(long,), ("\x1b[2J\n",)])
 
     assert capsys.readouterr().out.splitlines() == ["ad", long, r"\x1b[2J\n"]
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(cli, monkeypatch, file_of):
+    log, terminal = file_of("ad_id,click\na,0\n", "café.csv"), io.BytesIO()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(terminal, "ascii"))
+
+    assert cli("backtest", log, "--uniform", "--policy", "random").code == 0
+    assert terminal.getvalue().startswith(rb"caf\xe9.csv: 1 impressions")
