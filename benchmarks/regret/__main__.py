@@ -1,4 +1,4 @@
-"""Prints the tables of docs/policies.md, and draws its plot."""
+"""Prints the tables of docs/performance.md, and draws its plot."""
 
 import argparse
 from pathlib import Path

@@ -185,7 +185,6 @@ class Join:
         )
         self.matched[kind.name] += len(accepted) + repeated
         if kind.is_counted:
-            counts[f"{kind.name}s"] += len(accepted)
             counts[f"mismatched_{kind.name}s"] += mismatched
             counts[f"late_{kind.name}s"] += late
             counts[f"duplicate_{kind.name}s"] += repeated
@@ -199,6 +198,8 @@ class Join:
         if kind.follows and np.count_nonzero(is_known := table.has(kind.follows.flag, rows)) < len(rows):
             self._record(kind.follows, rows[~is_known], event_times[~is_known])
         table["flags"][rows] |= kind.flag
+        if kind.is_counted:
+            self._counts[f"{kind.name}s"] += len(rows)
         if self._unsaved_flags.is_kept:
             self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
         self._emit(Outcomes(kind.outcome, table, rows, 1, self._exposure(kind, rows, self._cutoffs), event_times))
