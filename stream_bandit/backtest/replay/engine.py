@@ -49,10 +49,10 @@ class ReplayEngine:
         """Count these rows' ads as shown. The last three arguments have a value for every row of the step."""
         if not len(rows):
             return
-        requests, reasons = step.requests.take(rows), np.full(len(rows), Reason.policy.value, np.int8)
-        decisions = DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)
-        self.core.show(requests, choices.features.take(rows), decisions)
-        clicks = {"key": requests.key, "time": click_time[rows]}
+        reasons = np.full(len(rows), Reason.policy.value, np.int8)
+        decisions = DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)._replace(request=rows)
+        self.core.show(step.requests, choices.features, decisions)
+        clicks = {"key": step.requests.key[rows], "time": click_time[rows]}
         self._future_clicks = concatenate([self._future_clicks, take(clicks, clicks["time"] != NEVER)])
 
 

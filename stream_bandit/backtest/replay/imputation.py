@@ -12,10 +12,9 @@ import numpy as np
 from numpy.random import Generator
 
 from stream_bandit.backtest.replay.steps import Step
-from stream_bandit.columns.bundle import nest
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import Core
-from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES
 
 
 class RewardModel:
@@ -69,8 +68,8 @@ class ImputedFeedback:
         ad_index = np.flatnonzero(self._missing > 0)
         impressions, self._missing[ad_index] = self._missing[ad_index], 0
         # Only each ad's totals are imputed. The effects of features are learned from real rows alone.
-        imputed = Ledger()
-        imputed.ads.add(self._ad_keys[ad_index], TRIES, impressions.astype(float))
+        sums = np.zeros((ads, 3))
+        sums[ad_index, TRIES] = impressions
 
         now, clicked = int(step.requests.time[-1]), step.clicked
         self._waiting.append(
@@ -80,7 +79,7 @@ class ImputedFeedback:
             past = self._waiting.popleft()
             self._model.add(past.logged, past.clicked)
             clicks = self._rng.binomial(past.impressions, self._model.predict()[1][past.ad_index])
-            for column, amounts in ((EXPOSURE, past.impressions), (CLICKS, clicks)):
-                imputed.ads.add(self._ad_keys[past.ad_index], column, amounts.astype(float))
-        if len(imputed.ads.keys):
-            self._core.add_evidence([nest(ads=imputed.ads.take_changes())])
+            sums[past.ad_index, EXPOSURE] += past.impressions
+            sums[past.ad_index, CLICKS] += clicks
+        if len(changed := np.flatnonzero(sums.any(axis=1))):
+            self._core.add_evidence([{"ads/keys": self._ad_keys[changed], "ads/sums": sums[changed]}])
