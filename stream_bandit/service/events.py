@@ -37,7 +37,7 @@ class CountedEvents:
         self._added: list[Arrays] = [{"receipt": np.empty(0, np.int64), "shard": np.empty(0, np.int16)}]
         for shard, offsets in shards.items():
             self._resume[shard, : len(offsets.resume)] = offsets.resume
-            self._added.append({"receipt": offsets.claimed, "shard": np.full(len(offsets.claimed), shard, np.int16)})
+            self._added.append({"receipt": offsets.counted, "shard": np.full(len(offsets.counted), shard, np.int16)})
         self._counted_before = KeyIndex(_identities(**concatenate(self._added)))
 
     def add(self, receipts: Array, shards: Array) -> Array:
@@ -51,8 +51,8 @@ class CountedEvents:
     def since(self, offsets: Array) -> Arrays:
         """Return the "receipt" and "shard" of each event counted at or after these offsets, and forget the rest."""
         counted = concatenate(self._added)
-        partitions, claimed_offsets = places_of(counted["receipt"])
-        self._added = [take(counted, claimed_offsets >= offsets[partitions])]
+        partitions, counted_offsets = places_of(counted["receipt"])
+        self._added = [take(counted, counted_offsets >= offsets[partitions])]
         return self._added[0]
 
 
@@ -92,9 +92,9 @@ class EventFeed(Feed):
         np.minimum.at(resume, *places_of(self._core.metrics().pending_receipts(self.kind)))
         counted = self.counted.since(resume)
         for shard, position in positions.items():
-            saved, claimed = position.events[self.role], counted["receipt"][counted["shard"] == shard]
+            saved, receipts = position.events[self.role], counted["receipt"][counted["shard"] == shard]
             furthest = _furthest(saved.read, read), _furthest(saved.resume, resume.tolist())
-            position.events[self.role] = EventOffsets(*furthest, claimed)
+            position.events[self.role] = EventOffsets(*furthest, receipts)
 
     def _observe(self, messages: Messages) -> None:
         clock = self._context.clock

@@ -31,7 +31,7 @@ class EventOffsets:
     # Pending events are not stored. A new owner reads them again, from here.
     resume: list[int] = field(default_factory=list)
     # The receipts of the events from `resume` on that this shard has counted already.
-    claimed: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    counted: Array = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Position:
         arrays = nest(answered=self.answered, forwards=self.forwards)
         for role, offsets in self.events.items():
             notes |= {f"{role}_read": offsets.read, f"{role}_resume": offsets.resume}
-            arrays[_claims_path(role)] = offsets.claimed
+            arrays[_counted_path(role)] = offsets.counted
         return pack(arrays, notes)
 
     @classmethod
@@ -60,12 +60,13 @@ class Position:
         tables = section(arrays, "answered"), section(arrays, "forwards")
         position = cls(notes["topic_ids"], notes["requests"], notes["decisions"], *tables)
         for role in (name.removesuffix("_read") for name in notes if name.endswith("_read")):
-            claimed = arrays.get(_claims_path(role), np.empty(0, np.int64))
-            position.events[role] = EventOffsets(notes[f"{role}_read"], notes[f"{role}_resume"], claimed)
+            counted = arrays.get(_counted_path(role), np.empty(0, np.int64))
+            position.events[role] = EventOffsets(notes[f"{role}_read"], notes[f"{role}_resume"], counted)
         return position
 
 
-def _claims_path(role: str) -> str:
+def _counted_path(role: str) -> str:
+    """Return the name under which a topic's counted receipts are stored."""
     return "claimed" if role == "clicks" else f"claimed_{role}"
 
 

@@ -23,7 +23,7 @@ class Deployment:
         sizes = {"requests": shards, "decisions": shards, "clicks": 2}
         self.cluster = Cluster(self.clock, {role: sizes.get(role, 1) for role in self.settings.roles()})
         # The database in memory has a name, so that backups can use a connection of their own.
-        in_memory = f"file:{uuid4().hex}?mode=memory&cache=shared"
+        in_memory = f"file:/{uuid4().hex}?vfs=memdb"
         self._connection = sqlite3.connect(in_memory, uri=True)
         self.store = Store(database or f"sqlite:///{in_memory}&uri=true", self.settings.prefix)
         self.store.migrate()

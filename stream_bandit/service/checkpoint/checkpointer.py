@@ -80,8 +80,8 @@ class Checkpointer:
         decisions.
         """
         if self._new_server and self._call.is_idle and self._pending is None:
-            server, heard_at = self._new_server
-            if self._session.sole_writer_at > heard_at:
+            server, seen_at = self._new_server
+            if self._session.sole_writer_at > seen_at:
                 self._session.server, self._new_server = server, None
                 self.store_soon()
 

@@ -127,7 +127,7 @@ def _restore(session: Session, loaded: Loaded, checker: OffsetChecker) -> Iterat
         for feed in session.events:
             feed.assign_new_partitions(checker.topics[feed.role])
         session.record_positions()
-        # The feeds go back below, so the events that are waiting for their requests will be read again.
+        # The feeds go back below, so the pending events are dropped here and read again.
         session.core.advance(session.metrics.watermarks._replace(arrivals=AFTER_TIME))
     else:
         session.topics = checker.topics
@@ -170,11 +170,11 @@ def _resume_events(role: Role, position: Position, checker: OffsetChecker) -> No
     topic_id, saved = position.topic_ids.get(role), position.events[role]
     # Without an id, the offsets are from before the topic was last switched off.
     read, resume = (dict(enumerate(offsets if topic_id else [])) for offsets in (saved.read, saved.resume))
-    checked = position.events[role] = EventOffsets(claimed=saved.claimed)
+    checked = position.events[role] = EventOffsets(counted=saved.counted)
     for partition, start in enumerate(checker.topics[role].starts):
         if checker.is_replaced(role, partition, read.get(partition), topic_id):
             resume.pop(partition, None)
-            checked.claimed = checked.claimed[:0]
+            checked.counted = checked.counted[:0]
         checked.resume.append(max(start, resume.get(partition, start)))
         checked.read.append(max(checker.offset(role, partition, read.get(partition), topic_id), checked.resume[-1]))
 
