@@ -83,10 +83,9 @@ class Outbox:
         on_done: Acknowledge,
         headers: Headers = (),
         partition: int | None = None,
-        timestamp: int | None = None,
     ) -> None:
         """Send a message that later checkpoints wait for. They also wait for whatever `on_done` sends in its place."""
-        self._broker.send_one(role, key, value, self._track(on_done), headers, partition, timestamp)
+        self._broker.send_one(role, key, value, self._track(on_done), headers, partition)
 
     def send_dead_letters(self, role: Role, messages: Messages, rejected: Sequence[tuple[int, str]]) -> None:
         """Count these rows as dead letters, and write each one with its topic, partition, offset and cause."""
