@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
+from rich.cells import cell_len
 
 from stream_bandit.errors import InvalidInput
 from stream_bandit.timing import Throttle
@@ -52,18 +53,14 @@ def print_json(value: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "<") -> None:
     """Print rows in columns. `align` has < or > for each column, and columns past its end are aligned right."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False, show_header=False)
-    for side in align.ljust(len(header), ">"):
-        table.add_column(justify="left" if side == "<" else "right")
-    for row in (header, *rows):
-        table.add_row(*(Text(printable(str(cell))) for cell in row))  # Rich looks for no markup in a Text.
-    # The console has no limit on its width, so that no cell is ever cut or wrapped.
-    for line in Console(width=sys.maxsize).render_lines(table, pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+    # Rich's own Table is 30 times slower, which shows in a catalog of 10,000 ads.
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    sides = align.ljust(len(header), ">")
+    for line in lines:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        cells = (cell + gap if side == "<" else gap + cell for cell, gap, side in zip(line, gaps, sides, strict=True))
+        print("  ".join(cells).rstrip())
 
 
 @contextmanager
