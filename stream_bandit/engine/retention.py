@@ -22,7 +22,7 @@ from stream_bandit.evidence import Ledger
 from stream_bandit.evidence.ledger import FREED_TOTALS, ONLY_ROW
 
 _DAYS_ABSENT = "books@absent"  # This tally counts the days that each ad or campaign has been out of the catalog.
-_MOST_DAYS_AT_ONCE = 7  # So that one leap of a wrong clock cannot free anything.
+_MOST_DAYS_AT_ONCE = 7  # A longer leap of time may be a wrong clock.
 
 
 class Retention:
@@ -31,21 +31,22 @@ class Retention:
     def __init__(
         self, time: EventTime, catalog: Catalog, ledger: Ledger, impressions: OpenImpressions, caps: FrequencyLog
     ) -> None:
-        self._time, self._catalog, self._ledger, self._impressions, self._caps = (
-            time,
-            catalog,
-            ledger,
-            impressions,
-            caps,
-        )
+        self._time, self._catalog, self._ledger = time, catalog, ledger
+        self._impressions, self._caps = impressions, caps
         self._last_day: int | None = None
 
     def days_passed(self) -> int:
-        """Return how many days of event time have begun since the last call that returned any."""
+        """Return how many days of event time have begun since the last call that returned any.
+
+        The number is negative when time has gone back, so that the days of a wrong clock are taken off again.
+        """
         if self._time.now // DAY_MS == self._last_day or (day := self._time.certain // DAY_MS) < 0:
             return 0
-        last, self._last_day = self._last_day, day
-        return 0 if last is None else min(max(day - last, 0), _MOST_DAYS_AT_ONCE)
+        last = day if self._last_day is None else self._last_day
+        if day == last - 1:  # Sources that are hours apart disagree about the day around midnight.
+            return 0
+        self._last_day = day
+        return min(day - last, _MOST_DAYS_AT_ONCE)
 
     def ledger_change(self, days: int) -> Arrays:
         """Return the change that counts these days of absence, and subtracts the rows of those absent too long.
@@ -58,8 +59,9 @@ class Retention:
         keys = np.unique(np.concatenate([tally.keys for tally in (*tallies.values(), absence)]))
         is_absent = KeyIndex(np.append(catalog.index.keys, catalog.prices.campaign)).find(keys) < 0
         before = absence.get(keys)[:, 0]
-        after = is_absent * np.where(before > 0, before + days, 1)
-        is_freed = after > limits.REMOVED_AD_DAYS
+        after = is_absent * np.where(before > 0, np.maximum(before + days, 1), 1)
+        # The limit must have been reached on an earlier day, so that one leap of time cannot free anything.
+        is_freed = (before >= limits.REMOVED_AD_DAYS) & (after > before)
         after[is_freed] = 0
         change.tally(_DAYS_ABSENT, 1).add(keys[after != before], 0, (after - before)[after != before])
         for name, tally in tallies.items():

@@ -92,6 +92,20 @@ def test_one_leap_of_time_frees_nothing():
     assert books(engine)["A"] == before
 
 
+@pytest.mark.parametrize("step", [HOUR, 365 * DAY], ids=["sources an hour apart", "a clock a year ahead"])
+def test_time_that_goes_back_and_forth_frees_nothing(step):
+    engine = engine_with("AB", "random", window_s=60)
+    engine.decide(ids(100), NOON)
+    before = books(engine)["A"]
+    engine.remove_ads(["A"])
+
+    for batch in range(300):
+        engine.decide(ids(3, f"b{batch}-"), NOON + 11 * HOUR + HOUR // 2 + batch + step * (batch // 3 % 2))
+    engine.upsert_ads([{"ad_id": "A"}])
+
+    assert books(engine)["A"] == before
+
+
 def test_open_impressions_and_caps_survive_the_freeing_of_other_ads():
     kept = cpc("kept", 700, campaign_id="spring", frequency_cap=1, frequency_window_s=20 * 86_400)
     engine = engine_with(["house"], window_s=10 * 86_400)
