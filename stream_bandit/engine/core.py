@@ -111,8 +111,11 @@ class Core:
         self._requests = RequestCounter(counts, time, self._is_worker)
         self._learner = learner = Learner(options.policy, join, catalog, ledger, self._schedule.count_feedback)
         self._tracker = TrackerWatch(time, join, ledger)
-        # The tracker watch comes after the learner, because it may restate the clicks that end an outage.
-        join.add_sinks(Billing(catalog, ledger, counts, calendar), learner, *[self._tracker] * watches_tracker, *sinks)
+        join.add_sinks(Billing(catalog, ledger, counts, calendar), learner)
+        # With no floor, a pause could last for ever on one dead ad. Only a worker has an alarm to say so.
+        if watches_tracker and (options.floor or self._is_worker):
+            join.add_sinks(self._tracker)  # It comes after the learner, since it may restate an outage's last clicks.
+        join.add_sinks(*sinks)
         awaited = AWAITS_RENDER if options.renders else RENDERED
         self._first_flags = np.array([awaited | BY_FLOOR * (reason is Reason.floor) for reason in Reason], np.uint8)
 
@@ -214,7 +217,7 @@ class Core:
 
     def observe(self, kind: EventKind, events: Events, arrived: Array | int | None = None) -> None:
         """Apply clicks or renders. One whose request is unknown waits, stamped with when it `arrived`."""
-        if kind.is_counted and not self._is_worker:  # Every worker reads every event, so one of them counts these.
+        if kind.has_totals and not self._is_worker:  # Every worker reads every event, so one of them counts these.
             self._counts[f"{kind.name}s_read"] += len(events)
         accepted_times = self._join.observe(kind, events, arrived)
         if kind is CLICK:
@@ -243,7 +246,7 @@ class Core:
             self._ledger.forget_shared()
         for change in filter(None, changes):
             self._ledger.merge(change, shared=self._is_worker)
-            if f"{FREED_TOTALS}/keys" in change:
+            if len(change.get(f"{FREED_TOTALS}/keys", ())):
                 self._ledger.drop_freed()
             if complete or f"{ROLLBACKS}/keys" in change:
                 self._join.gaps.rollbacks = self._ledger.rollbacks()
@@ -387,15 +390,15 @@ class Core:
     def _open(self, requests: Requests, features: Ragged, decisions: DecisionRows) -> None:
         """Hand these decisions, which all have an ad, to the join."""
         key, time, shard = requests.key, requests.time, requests.shard
-        if len(of := decisions.request) != len(key):
-            key, time, shard, features = key[of], time[of], shard[of], features.take(of)
+        if len(rows := decisions.request) != len(key):
+            key, time, shard, features = key[rows], time[rows], shard[rows], features.take(rows)
         impressions = {
             "key": key,
             "time": time,
             "shard": shard,
             "slot": decisions.slot,
             "ad": decisions.ad,
-            "price": decisions.price if len(decisions.price) else np.zeros(len(of), np.uint32),
+            "price": decisions.price if len(decisions.price) else np.zeros(len(rows), np.uint32),
             "propensity": decisions.propensity,
             "flags": self._first_flags.take(decisions.reason),
             "feature_count": features.lengths.astype(np.uint8),

@@ -20,8 +20,11 @@ ROLLBACKS = "rollbacks"  # Keyed by the end of each span that was rolled back, a
 _NEGLIGIBLE = 1e-6
 
 
-def is_record(name: str) -> bool:
-    """Whether this tally, or path within one, records what happened. A rollback changes only what was learned."""
+def is_bookkeeping(name: str) -> bool:
+    """Whether this tally, or path within one, records what happened, so that it is never rolled back or pruned.
+
+    What comes before any "@" names a family of tallies. Those of all other families hold what was learned.
+    """
     return name.partition("/")[0].partition("@")[0] in ("books", "limits", "traffic")
 
 
@@ -154,17 +157,17 @@ class Ledger:
         """Forget the least-used half of any learned tally that has passed its limit."""
         for name, tally in self._tallies.items():
             most = 3 * limits.MAX_TALLY_CELLS // max(3, tally.sums.shape[1] // 4)
-            if len(tally.index) > most and name != "ads" and not is_record(name):
+            if len(tally.index) > most and name != "ads" and not is_bookkeeping(name):
                 tally.keep(np.sort(np.argsort(-tally.sums[:, 0], kind="stable")[: most // 2]))
 
     def drop_freed(self) -> None:
         """Drop the rows that were subtracted to free an ad, and all else that was learned about that ad."""
         for name, tally in self._tallies.items():
-            if name == "ads" or is_record(name):
+            if name == "ads" or is_bookkeeping(name):
                 tally.drop_empty_rows()
         known = KeyIndex(self.ads.keys & AD_HALF)
         for name, tally in self._tallies.items():
-            if name != ROLLBACKS and not is_record(name):
+            if name != ROLLBACKS and not is_bookkeeping(name):
                 tally.keep(np.flatnonzero(known.find(tally.keys & AD_HALF) >= 0))
 
     def add_rollback(self, since: int, until: int) -> None:

@@ -76,7 +76,8 @@ class Session:
     def step(self, wait_s: float) -> None:
         """Read any new ads and events, then answer one batch of requests. This waits up to `wait_s` for requests."""
         now, size = self.context.clock.elapsed_ms(), self.context.settings.batch_size
-        if not 0 < self._last_batch < size or now >= self._next_events_at:
+        batch_was_small = 0 < self._last_batch < size
+        if not batch_was_small or now >= self._next_events_at:
             drained = self._read_events(now, size)
             self._next_events_at, wait_s = (now + _EVENTS_EVERY_MS, wait_s) if drained else (now, 0)
         self._last_batch = 0

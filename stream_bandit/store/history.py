@@ -13,7 +13,7 @@ from stream_bandit.columns.bundle import unpack
 from stream_bandit.columns.kernel import Arrays
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.evidence import Ledger
-from stream_bandit.evidence.ledger import is_record
+from stream_bandit.evidence.ledger import is_bookkeeping
 from stream_bandit.store.archive import Archive
 from stream_bandit.store.evidence_log import ARCHIVE, ROLLBACK, EvidenceLog, LogEntry
 from stream_bandit.store.tables import evidence, rows_of
@@ -90,5 +90,5 @@ def _learned(contents: Arrays, sign: int) -> Arrays:
     return {
         path: array * sign if path.endswith("/sums") else array
         for path, array in contents.items()
-        if not is_record(path)
+        if not is_bookkeeping(path)
     }

@@ -1,5 +1,7 @@
 """What an engine learns while no clicks are reported."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,58 @@ def test_clicks_that_the_caller_has_not_read_yet_are_no_outage():
     list(serve(engine, range(20, 100)))
 
     assert not engine.learning_paused
+
+
+@pytest.mark.parametrize("order", ["newest first", "shuffled"])
+def test_a_backlog_is_learned_from_in_any_order(order):
+    engine = engine_with(RATES, "random", window_s=7200)
+    serve_and_report(engine, range(200))
+    backlog = list(serve(engine, range(200, 800)))
+    assert engine.learning_paused
+
+    steps = range(599, -1, -1) if order == "newest first" else np.random.default_rng(0).permutation(600)
+    for step in steps:
+        engine.observe_clicks(*backlog[step])
+    engine.advance(NOON + 5 * 3_600_000)
+
+    for arm in engine.arms():
+        assert arm["rate"] == pytest.approx(arm["clicks"] / arm["impressions"], rel=1e-9)
+
+
+def test_a_few_stragglers_from_an_outage_do_not_undo_it():
+    engine = engine_with(RATES, "random", window_s=3600)
+    serve_and_report(engine, range(20))
+    lost = list(serve(engine, range(20, 200)))
+    serve_and_report(engine, range(200, 220))
+
+    engine.observe_clicks(*lost[0])
+    engine.advance(NOON + 3 * 3_600_000)
+
+    assert figures(engine, "rate") == pytest.approx(RATES, abs=0.025)
+
+
+def test_an_outage_is_noticed_after_requests_with_a_wrong_clock():
+    engine = engine_with(RATES, "random")
+    serve_and_report(engine, range(20))
+    for step in range(2):
+        engine.decide(ids(5, f"wrong{step}-"), NOON + 365 * 86_400_000 + step * 2000)
+    serve_and_report(engine, range(20, 40))
+
+    list(serve(engine, range(40, 100)))
+
+    assert engine.learning_paused
+
+
+@pytest.mark.parametrize(("floor", "pauses"), [(0, 0), (0.01, 1)])
+def test_a_leader_that_stops_earning_pauses_learning_at_most_once(floor, pauses, monkeypatch):
+    monkeypatch.setitem(RATES, "A", 0.01)
+    engine, paused = engine_with(RATES, floor=floor), []
+    serve_and_report(engine, range(100))
+    monkeypatch.setitem(RATES, "B", 0)
+
+    for step in range(100, 500):
+        serve_and_report(engine, [step])
+        paused.append(engine.learning_paused)
+
+    assert list(pairwise(paused)).count((False, True)) == pauses
+    assert figures(engine, "rate")["B"] < 0.1

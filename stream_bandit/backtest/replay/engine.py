@@ -8,7 +8,7 @@ from stream_bandit.backtest.sources.external_sort import BLOCK_ROWS
 from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import CLICK, ChoiceSet, Core, DecisionRows, Events, Options, Reason, Watermarks
-from stream_bandit.evidence.ledger import is_record
+from stream_bandit.evidence.ledger import is_bookkeeping
 
 
 class ReplayEngine:
@@ -78,4 +78,4 @@ def evidence_from(log: Log, options: Options, progress: Progress = no_progress) 
         last = int(step.requests.time[-1])
         progress("Learning", done, log.rows)
     engine.advance_to(last + round(engine.core.options().window_s * 1000))
-    return {name: sums for name, sums in engine.core.checkpoint().evidence.items() if not is_record(name)}
+    return {name: sums for name, sums in engine.core.checkpoint().evidence.items() if not is_bookkeeping(name)}

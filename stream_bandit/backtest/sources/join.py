@@ -73,16 +73,17 @@ class _Rewards:
     """An outcome sink that collects the credited clicks."""
 
     kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.CLICKED,)
+    takes_corrections: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._batches: list[pa.RecordBatch] = []
 
     def apply(self, outcomes: Outcomes) -> None:
-        if outcomes.event_time is not None:
-            time = outcomes.column("time")
-            identities = _identities(outcomes.column("key"), time, outcomes.column("shard")).view(np.int64)
-            clicked_at = np.maximum(outcomes.event_time, time)
-            self._batches.append(pa.record_batch({"time": time, "order": identities, "click_time": clicked_at}))
+        assert outcomes.event_time is not None
+        time = outcomes.column("time")
+        identities = _identities(outcomes.column("key"), time, outcomes.column("shard")).view(np.int64)
+        clicked_at = np.maximum(outcomes.event_time, time)
+        self._batches.append(pa.record_batch({"time": time, "order": identities, "click_time": clicked_at}))
 
     def take(self) -> list[pa.RecordBatch]:
         batches, self._batches = self._batches, []

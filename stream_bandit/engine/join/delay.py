@@ -35,6 +35,7 @@ class DelayCurve:
 
     scope: Final = "per_worker"
     kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.CLICKED,)
+    takes_corrections: ClassVar[bool] = False
 
     def __init__(self, window_ms: int, catalog: Catalog) -> None:
         self._window_ms, self._catalog = window_ms, catalog
@@ -45,13 +46,13 @@ class DelayCurve:
         self.ages = np.full(len(LEVELS), window_ms, np.int64)  # The age at which each level of exposure is reached.
 
     def apply(self, outcomes: Outcomes) -> None:
-        if outcomes.event_time is not None:  # A correction has none, and tells nothing new about delays.
-            shown, ad_keys = outcomes.column("time"), self._catalog.index.keys[outcomes.column("ad")]
-            # Clocks differ, so a click may seem to precede its request.
-            delay = np.maximum(outcomes.event_time - shown, 0)
-            rank = _ranks(outcomes.column("key"), shown, self._window_ms)
-            self._fresh.append({"shown": shown, "delay": delay, "rank": rank, "ad_key": ad_keys.view(np.int64)})
-            self._fresh_clicks += len(shown)
+        assert outcomes.event_time is not None
+        shown, ad_keys = outcomes.column("time"), self._catalog.index.keys[outcomes.column("ad")]
+        # Clocks differ, so a click may seem to precede its request.
+        delay = np.maximum(outcomes.event_time - shown, 0)
+        rank = _ranks(outcomes.column("key"), shown, self._window_ms)
+        self._fresh.append({"shown": shown, "delay": delay, "rank": rank, "ad_key": ad_keys.view(np.int64)})
+        self._fresh_clicks += len(shown)
 
     def forget(self, spans: Array) -> None:
         """Drop the clicks on impressions shown in these spans. The next update learns from the rest."""

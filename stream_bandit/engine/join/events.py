@@ -27,13 +27,15 @@ class EventKind:
     name: str
     flag: int  # The impression gains this flag, which is how a repeat is recognised.
     outcome: OutcomeKind
-    follows: "EventKind | None" = None  # This event proves that one, even if that one was never reported.
-    is_counted: bool = False  # Whether the totals count each delivery as accepted, duplicate, late or mismatched.
+    implies: "EventKind | None" = None  # That kind is recorded too, and billed, if it was never reported.
+    # Whether the totals count each event as accepted, duplicate, late or mismatched. Workers then check its receipt,
+    # so that an event which Kafka delivers again is not counted again.
+    has_totals: bool = False
 
 
 RENDER = EventKind("render", RENDERED, OutcomeKind.SHOWN)
-CLICK = EventKind("click", CLICKED, OutcomeKind.CLICKED, follows=RENDER, is_counted=True)
-EVENT_KINDS = (RENDER, CLICK)  # Each stands after the kind that it follows.
+CLICK = EventKind("click", CLICKED, OutcomeKind.CLICKED, implies=RENDER, has_totals=True)
+EVENT_KINDS = (RENDER, CLICK)  # Each stands after the kind that it implies.
 
 
 class Outcomes(NamedTuple):
@@ -49,8 +51,7 @@ class Outcomes(NamedTuple):
     sign: int = 1  # -1 takes back the same outcomes.
     exposure: Array | None = None  # For AGED, the change. For SHOWN, what it already has, or None for none.
     event_time: Array | None = None  # When each event happened, by its own clock.
-    # A correction restates earlier outcomes that have entered or left a gap in learning. Billing ignores it.
-    is_correction: bool = False
+    is_correction: bool = False  # See `OutcomeSink.takes_corrections`.
 
     def column(self, name: str) -> Array:
         values: Array = self.impressions[name][self.rows]
@@ -63,6 +64,9 @@ class Outcomes(NamedTuple):
 
 class OutcomeSink(Protocol):
     kinds: ClassVar[tuple[OutcomeKind, ...]]  # The kinds of outcome that it reads.
+    # When an outage of the click tracker is found, the join takes back the outcomes of its impressions, and gives them
+    # again if it was mistaken. A sink that learns wants these corrections. A sink that counts or bills does not.
+    takes_corrections: ClassVar[bool]
 
     def apply(self, outcomes: Outcomes) -> None:
-        """Take in some outcomes. A sink is given each outcome of its kinds exactly once."""
+        """Take in some outcomes. Apart from corrections, a sink is given each outcome of its kinds exactly once."""

@@ -30,15 +30,18 @@ _NO_CUTOFFS = np.full(len(LEVELS) + 1, BEFORE_TIME)
 
 @kernel
 def _classify(
-    rows: Array, named: Array, is_new: Array, is_timely: Array, ads: Array, ad_keys: Array, flags: Array, flag: int
+    rows: Array, reported: Array, is_new: Array, is_timely: Array, ads: Array, ad_keys: Array, flags: Array, flag: int
 ) -> tuple[Array, int, int, int]:
-    """Return the first good event for each impression without the flag, and the mismatched, late and repeat counts."""
+    """Return the first good event for each impression without the flag, and the mismatched, late and repeat counts.
+
+    `reported` has the key of the ad that each event names, if it names one.
+    """
     accepted = np.empty(len(rows), np.int64)
     count = mismatched = late = repeated = 0
     for at in range(len(rows)):
         if not is_new[at]:
             continue
-        if named[at] != MISSING and named[at] != ad_keys[ads[rows[at]]]:
+        if reported[at] != MISSING and reported[at] != ad_keys[ads[rows[at]]]:
             mismatched += 1
         elif not is_timely[at]:
             late += 1
@@ -104,8 +107,8 @@ class Join:
         is_known = rows >= 0
         if horizon < (grace_start := self._time.grace_start):
             # Expired impressions that are not yet evicted still accept events dated inside their window.
-            shown = self.impressions["time"][rows[is_known]]
-            is_known[rows >= 0] = (shown >= grace_start) | self._time.is_timely(shown, events.time[is_known])
+            decided = self.impressions["time"][rows[is_known]]
+            is_known[rows >= 0] = (decided >= grace_start) | self._time.is_timely(decided, events.time[is_known])
         if np.count_nonzero(is_known) < len(is_known):
             stamps = self._time.arrival_stamps(events.time) if arrived is None else np.full(len(events), arrived)
             self.pending[kind].hold(take({**columns, "stamp": stamps}, ~is_known))
@@ -131,11 +134,13 @@ class Join:
             rows.expire(horizon)
         self.gaps.forget_outages(horizon - _OUTAGE_MEMORY_MS)
 
-    def toggle_outage(self, time: int) -> None:
-        """Start a gap in learning at this time, or end the open one, and correct what was learned to match."""
-        before = self.gaps.outages
-        self.gaps.outages = np.append(before, before.max(initial=time))
-        self._correct(before, self._cutoffs)
+    def start_outage(self, since: int) -> None:
+        """Start a gap in learning, and take back what was learned from the impressions since then."""
+        self._set_outages(self.gaps.outages, since)
+
+    def end_outage(self, until: int) -> None:
+        """End the latest outage at this time, even if it had ended later, and learn from the impressions after it."""
+        self._set_outages(self.gaps.outages if self.gaps.in_outage else self.gaps.outages[:-1], until)
 
     def keep_shards(self, shards: Collection[int]) -> None:
         self.impressions.keep(np.isin(self.impressions["shard"], list(shards)))
@@ -167,24 +172,25 @@ class Join:
     def _emit(self, outcomes: Outcomes) -> None:
         if len(outcomes.rows):
             for sink in self._sinks[outcomes.kind]:
-                sink.apply(outcomes)
+                if sink.takes_corrections or not outcomes.is_correction:
+                    sink.apply(outcomes)
 
     def _accept(self, kind: EventKind, events: Arrays, rows: Array) -> Array:
         """Record the events that count, given each one's impression, and return their times."""
         table, counts = self.impressions, self._counts
         is_new = np.ones(len(rows), bool)
-        if kind.is_counted and self._is_first_delivery:
+        if kind.has_totals and self._is_first_delivery:
             is_new = self._is_first_delivery(kind, events["receipt"], table["shard"][rows])
-        shown = table["time"][rows]
-        is_timely = self._time.is_timely(shown, events["time"])
+        request_times = table["time"][rows]
+        is_timely = self._time.is_timely(request_times, events["time"])
         if table.uses_renders:
             # A lapsed decision has given back what it reserved, so counting it now could overspend.
-            is_timely &= table.has(RENDERED, rows) | (shown > self._cutoffs[-1])
+            is_timely &= table.has(RENDERED, rows) | (request_times > self._cutoffs[-1])
         accepted, mismatched, late, repeated = _classify(
             rows, events["ad_key"], is_new, is_timely, table["ad"], self._catalog.index.keys, table["flags"], kind.flag
         )
         self.matched[kind.name] += len(accepted) + repeated
-        if kind.is_counted:
+        if kind.has_totals:
             counts[f"mismatched_{kind.name}s"] += mismatched
             counts[f"late_{kind.name}s"] += late
             counts[f"duplicate_{kind.name}s"] += repeated
@@ -195,10 +201,10 @@ class Join:
 
     def _record(self, kind: EventKind, rows: Array, event_times: Array) -> None:
         table = self.impressions
-        if kind.follows and np.count_nonzero(is_known := table.has(kind.follows.flag, rows)) < len(rows):
-            self._record(kind.follows, rows[~is_known], event_times[~is_known])
+        if kind.implies and np.count_nonzero(is_known := table.has(kind.implies.flag, rows)) < len(rows):
+            self._record(kind.implies, rows[~is_known], event_times[~is_known])
         table["flags"][rows] |= kind.flag
-        if kind.is_counted:
+        if kind.has_totals:
             self._counts[f"{kind.name}s"] += len(rows)
         if self._unsaved_flags.is_kept:
             self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
@@ -207,6 +213,10 @@ class Join:
     def _exposure(self, kind: EventKind, rows: Array, cutoffs: Array) -> Array | None:
         """An impression that is shown late brings the exposure that it has gained since it was decided."""
         return exposure_at(self.impressions["time"][rows], cutoffs[:-1]) if kind.outcome is OutcomeKind.SHOWN else None
+
+    def _set_outages(self, earlier: Array, last: int) -> None:
+        before, self.gaps.outages = self.gaps.outages, np.append(earlier, earlier.max(initial=last))
+        self._correct(before, self._cutoffs)
 
     def _correct(self, old_outages: Array, cutoffs: Array, first: int = 0) -> None:
         """Take back the outcomes of rows that are now in an outage, and restate those of rows that no longer are."""

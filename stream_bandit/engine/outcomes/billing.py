@@ -22,13 +22,15 @@ from stream_bandit.evidence import Ledger
 from stream_bandit.evidence.ledger import CLICKS, IMPRESSIONS, SPEND
 
 # The columns of an account. Money is in nanos.
-SHOWN = 0  # Impressions, with the decisions that still wait for a render.
-SHOWN_COST = 1  # The cpm cost of those.
-AWAITED_COST = 2  # The part of SHOWN_COST that still waits for a render.
+RESERVED = 0  # Impressions, with the decisions that still wait for a render.
+RESERVED_COST = 1  # The cpm cost of those.
+AWAITED_COST = 2  # The part of RESERVED_COST that still waits for a render.
 DECIDED_COST = 3  # The cpm cost of all decisions, with those that never got a render.
 CLICK_COST = 4  # The cpc cost of the clicks so far.
 AT_STAKE = 5  # The cpc cost if every decision were clicked.
 EXPOSED = 6  # The part of AT_STAKE whose clicks should have arrived by now.
+# What each of those columns counts: impressions (0), their cpm cost (1) or their cpc cost (2).
+_UNIT_OF_COLUMN = (0, 1, 1, 1, 2, 2, 2)
 ACCOUNTS = "limits"  # The tally of all-time sums.
 _WIDTH = DAY_SPEND.width
 # The column of the books that each kind of outcome adds to, and the count of those that the floor chose.
@@ -38,7 +40,7 @@ _BOOKED = {OutcomeKind.SHOWN: (IMPRESSIONS, "floor_impressions"), OutcomeKind.CL
 def account_sums(ledger: Ledger, accounts: Array, days: Sequence[int], hours: Sequence[int] = ()) -> Array:
     """Return [accounts, periods, columns] for all time, then these days, then the hours with these starts."""
     sums = [ledger.get(ACCOUNTS, _WIDTH, accounts)]
-    sums[0][:, SHOWN] += ledger.books.get(accounts)[:, IMPRESSIONS]
+    sums[0][:, RESERVED] += ledger.books.get(accounts)[:, IMPRESSIONS]
     sums += [DAY_SPEND.get(ledger, day, accounts) for day in days]
     return np.stack(sums + [HOUR_SPEND.get(ledger, hour, accounts) for hour in hours], axis=1)
 
@@ -64,7 +66,7 @@ def _sum_by_account(
     for at, row in enumerate(rows):
         accounts[at] = ad_keys[ads[row]] if campaign[prices[row]] == MISSING else campaign[prices[row]]
     group, first = group_equal(accounts)
-    units = np.zeros((len(first), 3))  # Each column counts impressions, their cpm cost or their cpc cost.
+    units = np.zeros((len(first), 3))
     for at, row in enumerate(rows):
         units[group[at], 0] += amounts[row]
         units[group[at], 1] += amounts[row] * per_impression[prices[row]]
@@ -73,19 +75,18 @@ def _sum_by_account(
     for at, row in enumerate(first):
         keys[at] = accounts[row]
         for column in range(_WIDTH):
-            sums[at, column] = units[at, (column > SHOWN) + (column >= CLICK_COST)] * (columns >> column & 1)
+            sums[at, column] = units[at, _UNIT_OF_COLUMN[column]] * (columns >> column & 1)
     return keys, sums
 
 
 class Billing:
     kinds: ClassVar[tuple[OutcomeKind, ...]] = tuple(OutcomeKind)
+    takes_corrections: ClassVar[bool] = False
 
     def __init__(self, catalog: Catalog, ledger: Ledger, counts: Counter[str], calendar: Calendar) -> None:
         self._catalog, self._ledger, self._counts, self._calendar = catalog, ledger, counts, calendar
 
     def apply(self, outcomes: Outcomes) -> None:
-        if outcomes.is_correction:
-            return
         if outcomes.kind in _BOOKED:
             self._book(outcomes, *_BOOKED[outcomes.kind])
         # The books alone are enough for a free impression that has no campaign and needs no render.
@@ -109,7 +110,7 @@ class Billing:
         signs = np.full(len(ads), float(outcomes.sign))
         match outcomes.kind:
             case OutcomeKind.DECIDED:
-                self._add(impressions, signs, SHOWN, SHOWN_COST, DECIDED_COST, AT_STAKE)
+                self._add(impressions, signs, RESERVED, RESERVED_COST, DECIDED_COST, AT_STAKE)
                 if awaits_render.any():
                     self._add(impressions, signs * awaits_render, AWAITED_COST)
             case OutcomeKind.SHOWN:
@@ -117,7 +118,7 @@ class Billing:
                 self._ledger.books.add(keys, SPEND, signs * prices.per_impression[price])
                 # An ad's own impressions are read from the books, which also hold those from before it had rules.
                 if (is_own := prices.campaign[price] == MISSING).any():
-                    self._ledger.tally(ACCOUNTS, _WIDTH).add(keys[is_own], SHOWN, -signs[is_own])
+                    self._ledger.tally(ACCOUNTS, _WIDTH).add(keys[is_own], RESERVED, -signs[is_own])
                 if awaits_render.any():
                     self._add(impressions, -signs * awaits_render, AWAITED_COST)
             case OutcomeKind.CLICKED:
@@ -127,7 +128,7 @@ class Billing:
                 assert outcomes.exposure is not None
                 self._add(impressions, signs * outcomes.exposure, EXPOSED)
             case OutcomeKind.LAPSED:
-                self._add(impressions, -signs, SHOWN, SHOWN_COST, AWAITED_COST)
+                self._add(impressions, -signs, RESERVED, RESERVED_COST, AWAITED_COST)
 
     def _add(self, impressions: tuple[Array, Array, Array], amounts: Array, *columns: int) -> None:
         """Add to these columns of the impressions' accounts, for all time and for each one's day and hour."""

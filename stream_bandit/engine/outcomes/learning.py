@@ -21,6 +21,7 @@ _FEEDBACK_ROWS = 65_536  # This bounds the temporary arrays when a whole window 
 class Learner:
     scope: Final = "per_worker"
     kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.SHOWN, OutcomeKind.CLICKED, OutcomeKind.AGED)
+    takes_corrections: ClassVar[bool] = True
 
     def __init__(
         self, policy: str, join: Join, catalog: Catalog, ledger: Ledger, on_feedback: Callable[[int, int], None]

@@ -6,9 +6,10 @@ from typing import ClassVar, Final
 
 import numpy as np
 
+from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.event_time import BEFORE_TIME, EventTime
 from stream_bandit.engine.join.events import OutcomeKind, Outcomes
-from stream_bandit.engine.join.impressions import LEVELS, STEPS
+from stream_bandit.engine.join.impressions import CLICKED, LEVELS, STEPS
 from stream_bandit.engine.join.join import Join
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
@@ -19,6 +20,7 @@ _LEAST_SILENCE_MS, _ENOUGH_SILENCE_MS = 5_000, 60_000
 _CHECK_EVERY_MS = 1000
 _RECENT_CLICKS = 200  # The recent click rate is an average over about this many clicks.
 _IMPRESSIONS_PER_FIRST_CLICK = 1000  # This is assumed while there has been no click at all.
+_RARE_SHARE = 0.05  # The least-shown ads that together had this share of an outage's impressions are called rare.
 # An impression is called mature at this level of the delay curve, by when _SHARE_DUE of its clicks have come.
 _MATURE_LEVEL = -3
 _SHARE_DUE = float((LEVELS - STEPS / 2)[_MATURE_LEVEL])
@@ -42,6 +44,7 @@ class TrackerWatch:
 
     scope: Final = "snapshot_only"
     kinds: ClassVar[tuple[OutcomeKind, ...]] = (OutcomeKind.DECIDED, OutcomeKind.CLICKED)
+    takes_corrections: ClassVar[bool] = False
 
     def __init__(self, time: EventTime, join: Join, ledger: Ledger) -> None:
         self._time, self._join, self._ledger = time, join, ledger
@@ -53,10 +56,16 @@ class TrackerWatch:
         if outcomes.kind is OutcomeKind.DECIDED:
             self._counts.new_impressions += len(outcomes.rows)
             self._counts.last_decided_at = self._time.now
-        elif outcomes.event_time is not None:  # A correction has none, and is no new click.
-            self._counts.new_clicks += len(outcomes.rows)
+            return
+        assert outcomes.event_time is not None
+        self._counts.new_clicks += len(outcomes.rows)
+        if len(outages := self._join.gaps.outages):
+            first_click = int(outcomes.event_time.min())
             if self._join.gaps.in_outage:
-                self._resume(int(outcomes.event_time.min()))
+                self._suspect_the_ads(int(outages[-1]), outcomes.column("ad"))
+                self._end_outage(int(outages[-1]), first_click)
+            elif outages[-2] < first_click < outages[-1]:
+                self._shorten_outage(int(outages[-2]), int(outages[-1]))
 
     def check(self) -> None:
         """Pause learning if too many clicks are missing. Call this when the watermark may have moved."""
@@ -71,7 +80,7 @@ class TrackerWatch:
             since = self._count_mature(now)
             if now - since >= self._least_silence_ms and _is_too_many(counts.mature, rate := self._click_rate()):
                 counts.rate_when_paused = rate
-                self._join.toggle_outage(since)
+                self._join.start_outage(since)
         counts.new_impressions = counts.new_clicks = 0
 
     def save(self, changes_only: bool) -> State:
@@ -84,6 +93,8 @@ class TrackerWatch:
         """Bring the counts up to this watermark, and return since when no click has been credited."""
         counts = self._counts
         if counts.new_impressions:
+            while self._young and self._young[-1][0] > counts.last_decided_at:
+                self._young.pop()  # Time has gone back, so these had a wrong clock and would never mature.
             self._young.append((counts.last_decided_at, counts.new_impressions))
         if counts.new_clicks or counts.silent_since is None or now < counts.silent_since:
             decay = _RECENT_CLICKS / (_RECENT_CLICKS + counts.new_clicks)
@@ -107,13 +118,33 @@ class TrackerWatch:
             rate = min(rate, counts.recent_clicks / max(1.0, counts.recent_impressions))
         return float(rate)
 
-    def _resume(self, first_click: int) -> None:
+    def _suspect_the_ads(self, since: int, clicked_ads: Array) -> None:
+        """If the silence is ended by rare ads alone, expect few clicks from now on.
+
+        The tracker probably works, and the leading ads have stopped earning. Another pause would hide that again.
+        """
+        impressions = self._join.impressions
+        shown = np.bincount(impressions["ad"][impressions["time"] > since], minlength=clicked_ads.max() + 1)
+        if shown[shown <= shown[clicked_ads].max()].sum() < _RARE_SHARE * shown.sum():
+            self._counts.recent_clicks, self._counts.recent_impressions = 0, float(shown.sum())
+
+    def _shorten_outage(self, since: int, until: int) -> None:
+        """End an outage at its first clicked impression, once a backlog in any order has filled the time after it."""
+        impressions = self._join.impressions
+        rows = np.flatnonzero((impressions["time"] > since) & (impressions["time"] <= until))
+        times = impressions["time"][rows]
+        if len(clicked := times[impressions.has(CLICKED, rows)]):
+            first = int(clicked.min())
+            if len(clicked) >= np.count_nonzero(times >= first) * self._counts.rate_when_paused / 2:
+                self._end_outage(since, first - 1)
+
+    def _end_outage(self, since: int, first_click: int) -> None:
         """End the outage at the time of the first click, or cancel it if that click shows that none was missed."""
-        since, times = int(self._join.gaps.outages[-1]), self._join.impressions["time"]
+        times = self._join.impressions["time"]
         unclicked = int(np.count_nonzero((times > since) & (times < first_click - self._mature_age_ms())))
         # Clicks that were only reported late, as in a tracker's backlog, start from about when the silence did.
         was_outage = since < self._time.horizon or _is_too_many(unclicked, self._counts.rate_when_paused)
-        self._join.toggle_outage(first_click if was_outage else since)
+        self._join.end_outage(first_click if was_outage else since)
 
     def _mature_age_ms(self) -> int:
         return int(self._join.delays.ages[_MATURE_LEVEL])

@@ -9,7 +9,7 @@ import numpy as np
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine.event_time import EventTime
 from stream_bandit.engine.join.delay import DelayCurve
-from stream_bandit.engine.outcomes.billing import AT_STAKE, SHOWN_COST, account_sums
+from stream_bandit.engine.outcomes.billing import AT_STAKE, RESERVED_COST, account_sums
 from stream_bandit.engine.periods import HOUR_SPEND, Calendar, Hour, is_forgotten
 from stream_bandit.engine.rules.budgets import DAILY, Budgets, ClickForecast, Usage
 from stream_bandit.engine.rules.headroom import Headroom
@@ -126,6 +126,6 @@ class BudgetController:
             if share < 1:
                 # Other workers' spending is seen a checkpoint late. Until then it is taken to keep step with ours.
                 own = HOUR_SPEND.tally(self._ledger, hour.start).unshared(budgets.keys)
-                unseen = (own[:, SHOWN_COST] + own[:, AT_STAKE] * usage.click_rate).clip(0) * (1 / share - 1)
+                unseen = (own[:, RESERVED_COST] + own[:, AT_STAKE] * usage.click_rate).clip(0) * (1 / share - 1)
             room[budgets.paced] = share * self._pacing.room(budgets, usage, unseen, hour, now)
         return room

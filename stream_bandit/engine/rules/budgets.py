@@ -16,8 +16,8 @@ from stream_bandit.engine.outcomes.billing import (
     CLICK_COST,
     DECIDED_COST,
     EXPOSED,
-    SHOWN,
-    SHOWN_COST,
+    RESERVED,
+    RESERVED_COST,
 )
 
 DAILY = 2  # The daily budget's place in LIMIT_FIELDS.
@@ -54,9 +54,9 @@ def safe_part(left: Array, click: Array) -> Array:
 
 
 def _unrendered(sums: Array) -> Array:
-    billed, decided = sums[..., SHOWN_COST] - sums[..., AWAITED_COST], sums[..., DECIDED_COST]
+    billed, decided = sums[..., RESERVED_COST] - sums[..., AWAITED_COST], sums[..., DECIDED_COST]
     rendered = np.maximum((billed[:, :1] + 1) / (decided[:, :1] + 1), _LEAST_RENDERED)
-    unrendered: Array = np.minimum((sums[..., SHOWN_COST] - rendered * decided).clip(0), sums[..., AWAITED_COST])
+    unrendered: Array = np.minimum((sums[..., RESERVED_COST] - rendered * decided).clip(0), sums[..., AWAITED_COST])
     return unrendered
 
 
@@ -111,7 +111,12 @@ class Budgets:
         coming = (sums[..., AT_STAKE] - exposed).clip(0) * rate[:, None]
         price = self._impression_price + self.click_price * rate[self.account]
         return Usage(
-            sums[:, 0, SHOWN], sums[..., SHOWN_COST] + sums[..., CLICK_COST], coming, _unrendered(sums), rate, price
+            sums[:, 0, RESERVED],
+            sums[..., RESERVED_COST] + sums[..., CLICK_COST],
+            coming,
+            _unrendered(sums),
+            rate,
+            price,
         )
 
     def cost(self, expected_cost: Array, days: int) -> Array:
