@@ -30,6 +30,10 @@ class BrokerUnavailable(StreamBanditError):
     """Kafka does not answer just now. A running worker tries again."""
 
 
+class WritesStuck(StreamBanditError):
+    """Writes have waited so long that the producer may be at fault. The worker discards them, and rebuilds."""
+
+
 class TopicMissing(StreamBanditError):
     """A topic or partition that the deployment needs does not exist."""
 
@@ -156,7 +160,7 @@ class Broker(Protocol):
         partitions: Array,
         on_last: Mapping[int, Acknowledge],
     ) -> None:
-        """Queue messages, waiting for room.
+        """Queue messages, waiting for room. If none comes, this raises WritesStuck.
 
         For each partition, `on_last` is given the last message's offset, or a refusal of it or of an earlier one.
         Not every earlier refusal is reported, but each makes the last offset lower than it should be.
@@ -184,6 +188,9 @@ class Broker(Protocol):
 
     def stalled_topic(self) -> str | None:
         """Return a topic that has left a write unacknowledged for several seconds, if there is one."""
+
+    def discard_writes(self) -> None:
+        """Give up on all unacknowledged writes, as a crash would, and go on with a new producer."""
 
     def flush(self, timeout_s: float) -> bool:
         """Wait for everything sent to be acknowledged, and return whether it was."""

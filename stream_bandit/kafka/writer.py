@@ -13,13 +13,14 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import last_rows
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import Acknowledge, BrokerUnavailable, Headers, Refusal, TopicMissing
+from stream_bandit.kafka.broker import Acknowledge, BrokerUnavailable, Headers, Refusal, TopicMissing, WritesStuck
 from stream_bandit.kafka.config import producer_config
 from stream_bandit.settings import Role, Settings
 
 _STALLED_S = 5.0
 _PARTITION_WAIT_S = 15.0
 _WAIT_AFTER_STOP_S = 10.0
+_WAIT_FOR_ROOM_S = 20.0
 _REPLY_TIMEOUT_MS = 30_000
 _LAST_REPLIES_S = 1.0
 # A delivery report costs as much as sending does, so only one message in this many bytes asks for one.
@@ -35,13 +36,14 @@ class KafkaWriter:
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
         self._settings, self._stop = settings, stop
         self._config = producer_config(settings)
-        self._producer = Producer(self._config)
+        self._batch_bytes = int(self._config["batch.size"])
+        self._producer = self._new_producer()
         # Replies have a queue of their own, so that trouble with their topic cannot hold up decisions.
-        expiring = {"message.timeout.ms": _REPLY_TIMEOUT_MS}
-        self._reply_producer = Producer(self._config | expiring) if settings.replies else None
+        self._reply_config = self._config | {"message.timeout.ms": _REPLY_TIMEOUT_MS}
+        self._reply_producers = [Producer(self._reply_config)] if settings.replies else []  # The last is in use.
+        self._reply_expired = False
         self._write_numbers = count()
         self._waiting: dict[int, tuple[str, float]] = {}  # The topic and time of each reported write, oldest first.
-        self._batch_bytes = int(self._config["batch.size"])
         self._batches_are_too_large = False
         self._refused_size, self._refused_at = 0, -float(_SIZE_MEMORY_S)
 
@@ -96,15 +98,19 @@ class KafkaWriter:
     def send_replies(
         self, keys: Sequence[bytes], values: Sequence[bytes], partitions: Array, on_each: Acknowledge
     ) -> None:
-        assert self._reply_producer is not None
-        topic = self._settings.topic("replies")
+        if self._reply_expired:  # The producer may be stuck. It is kept until its own replies are settled.
+            self._reply_producers = [*filter(len, self._reply_producers), Producer(self._reply_config)]
+            self._reply_expired = False
+        topic, producer = self._settings.topic("replies"), self._reply_producers[-1]
 
         def on_delivery(error: KafkaError | None, message: Message) -> None:
+            if error and error.code() == KafkaError._MSG_TIMED_OUT and producer is self._reply_producers[-1]:
+                self._reply_expired = True
             on_each(Refusal(error.str()) if error else message.offset() or 0)
 
         for key, value, number in zip(keys, values, partitions.tolist(), strict=True):
             try:
-                self._reply_producer.produce(topic, value, key, number, on_delivery)
+                producer.produce(topic, value, key, number, on_delivery)
             except BufferError:
                 on_each(Refusal("Too many replies are waiting to be sent"))
             except KafkaException as error:
@@ -120,8 +126,12 @@ class KafkaWriter:
 
     def poll(self, timeout_s: float) -> None:
         self._producer.poll(timeout_s)
-        if self._reply_producer is not None:
-            self._reply_producer.poll(0)
+        for producer in self._reply_producers:
+            producer.poll(0)
+
+    def discard_writes(self) -> None:
+        self._purge()
+        self._producer = self._new_producer()
 
     def flush(self, timeout_s: float) -> bool:
         if self._producer.flush(timeout_s):
@@ -129,16 +139,23 @@ class KafkaWriter:
         # A refused batch leads to a rebuild, which flushes first. Only now can the producer be replaced safely.
         if self._batches_are_too_large:
             self._batches_are_too_large, self._batch_bytes = False, max(1, self._batch_bytes // 4)
-            self._producer = Producer(self._config | {"batch.size": self._batch_bytes})
+            self._producer = self._new_producer()
         return True
 
     def close(self) -> None:
+        self._purge()
+        for producer in self._reply_producers:
+            producer.flush(_LAST_REPLIES_S)
+            producer.purge()
+            producer.flush(0)
+
+    def _new_producer(self) -> Producer:
+        return Producer(self._config | {"batch.size": self._batch_bytes})
+
+    def _purge(self) -> None:
         self._producer.purge()
         self._producer.flush(0)
-        if self._reply_producer is not None:
-            self._reply_producer.flush(_LAST_REPLIES_S)
-            self._reply_producer.purge()
-            self._reply_producer.flush(0)
+        self._waiting.clear()
 
     def _produce(
         self, topic: str, key: bytes | None, value: bytes | None, on_done: Acknowledge, **options: Any
@@ -148,7 +165,7 @@ class KafkaWriter:
         self._waiting[write_number] = topic, began
 
         def report(error: KafkaError | None, message: Message | None) -> None:
-            del self._waiting[write_number]
+            self._waiting.pop(write_number, None)
             if error is None:
                 assert message is not None
                 on_done(message.offset() or 0)
@@ -162,7 +179,8 @@ class KafkaWriter:
                 self._producer.produce(topic, value, key, on_delivery=report, **options)
                 return
             except BufferError:
-                pass
+                if time.monotonic() - began > _WAIT_FOR_ROOM_S:
+                    raise WritesStuck(f"Kafka has not acknowledged writes to {self.stalled_topic()}") from None
             except KafkaException as error:
                 if error.args[0].code() == KafkaError._FATAL:
                     raise StreamBanditError(f"Cannot write to {topic}: {error.args[0].str()}") from None

@@ -24,7 +24,7 @@ import numpy as np
 from stream_bandit import wire
 from stream_bandit.engine import Metrics
 from stream_bandit.errors import StreamBanditError
-from stream_bandit.kafka.broker import Broker, BrokerUnavailable, TopicMissing
+from stream_bandit.kafka.broker import Broker, BrokerUnavailable, TopicMissing, WritesStuck
 from stream_bandit.logs import log
 from stream_bandit.service.checkpoint import recovery
 from stream_bandit.service.checkpoint.checkpointer import Checkpointer
@@ -111,6 +111,8 @@ class Worker:
             self._report_registry()
         except Fenced as error:
             self._on_fenced(error)
+        except WritesStuck as error:
+            self._on_writes_stuck(error)
         except wire.RegistryUnavailable as error:
             self.monitor.failing("registry", error)
             self._broker.poll(_WAIT_S)
@@ -231,6 +233,12 @@ class Worker:
         if self._session is not None:
             self._session.leases.revoke()  # The database may have lost this lease. The rebuild brings a new one.
         self._request_rebuild(str(error))
+
+    def _on_writes_stuck(self, error: WritesStuck) -> None:
+        """Start again as after a crash. The session must send nothing more, or its later writes would hide the gap."""
+        self._request_rebuild(str(error))
+        self._drop_state()
+        self._broker.discard_writes()
 
     def _request_rebuild(self, cause: str) -> None:
         """Go on serving, but store nothing more until a recovery has replaced the session."""

@@ -45,6 +45,8 @@ def test_too_few_replicas_in_sync_raise_an_alarm_and_lose_nothing(site, kafka_cl
     configure_topic(running, prefix + "decisions", {"min.insync.replicas": 3})
     site.wait(lambda: site.client.request() and f"acknowledge writes to {prefix}decisions" in worker.log, "the cause")
     assert "+kafka_unavailable" in alarms(worker.log)
+    # The worker cannot tell this from a stuck producer, so it discards its writes and goes on with a new one.
+    site.wait(lambda: "+rebuilding_state" in alarms(worker.log), "a rebuild")
     configure_topic(running, prefix + "decisions", {"min.insync.replicas": 2})
 
     site.reconcile()

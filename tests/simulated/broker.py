@@ -145,6 +145,7 @@ class Broker:
         self.member = None
         self.outgoing = deque()
         self.deaf_polls = 0  # An expelled member hears of it only with its next heartbeat.
+        self.is_stuck = False  # Its producer delivers nothing, though Kafka is up, until it is replaced.
         self._acknowledgements = deque()
         self._refused_size = None
 
@@ -221,11 +222,15 @@ class Broker:
         return self._refused_size
 
     def stalled_topic(self):
-        return None
+        return self.outgoing[0][0] if self.is_stuck and self.outgoing else None
+
+    def discard_writes(self):
+        self.outgoing.clear()
+        self.is_stuck = False
 
     def deliver(self, most=None):
         for _ in range(len(self.outgoing) if most is None else min(most, len(self.outgoing))):
-            if self.cluster.is_up:
+            if self.cluster.is_up and not self.is_stuck:
                 *message, on_done = self.outgoing.popleft()
                 role, _, value, key, *_ = message
                 refusal = self.cluster.refusal(role, key, value)
@@ -236,7 +241,7 @@ class Broker:
     def flush(self, timeout_s):
         self.on_call()
         self._acknowledge()
-        while self.outgoing and self.cluster.is_up:  # An acknowledgement may send more.
+        while self.outgoing and self.cluster.is_up and not self.is_stuck:  # An acknowledgement may send more.
             self.deliver()
             self._acknowledge()
         return not self.outgoing

@@ -266,3 +266,20 @@ def test_without_the_right_to_forward_requests_are_answered_where_they_are(logs,
     assert (site.totals()["requests"], site.totals()["unkeyed_requests"]) == (site.sent, 10)
     assert raised_and_cleared(logs, "forwards_refused")
     assert "secret-user" not in str(logs)
+
+
+@pytest.mark.parametrize("loses_shards", [False, True])
+def test_a_stuck_producer_is_replaced_and_each_request_is_answered_once(logs, loses_shards):
+    site = Site()
+    for second in range(20):
+        for number in range(10):
+            site.send("no key", f"r{second}-{number}")
+        site.run(1)
+        if second == 2:
+            site.processes[0].broker.is_stuck = True
+        if second == 4 and loses_shards:
+            site.cluster.expel(site.processes[0].broker)
+    site.run(10)
+
+    assert len(site.answers()) == site.totals()["requests"] == 200
+    assert {"+kafka_unavailable", "-kafka_unavailable"} <= set(alarms(logs))
