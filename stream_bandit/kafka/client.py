@@ -81,7 +81,11 @@ class KafkaBroker(KafkaWriter):
         written = ask(latest, IsolationLevel.READ_UNCOMMITTED, inputs)
 
         def offsets(topic: str, answers: Any) -> list[int]:
-            return [self._result(topic, answers[partition]).offset for partition in partitions[topic]]
+            found = [self._result(topic, answers[partition]).offset for partition in partitions[topic]]
+            # When a leader has just died, librdkafka reports a negative offset and no error.
+            if min(found) < 0:
+                raise BrokerUnavailable(f"Kafka does not answer for {topic}: a partition's leader gave no offset")
+            return found
 
         return {
             role: TopicOffsets(

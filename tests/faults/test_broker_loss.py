@@ -1,9 +1,17 @@
 """One of three brokers is lost. benchmarks/failover.py measures how long requests wait meanwhile."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
 import pytest
 
+from stream_bandit.kafka.broker import BrokerUnavailable
+from stream_bandit.kafka.client import KafkaBroker
+from stream_bandit.kafka.topics import create_topics
+from stream_bandit.settings import Settings
 from tests.alarms import alarms, raised_and_cleared, still_raised
-from tests.client import Users
+from tests.client import Users, wait
 from tests.services.kafka import configure_topic
 
 
@@ -51,3 +59,27 @@ def test_too_few_replicas_in_sync_raise_an_alarm_and_lose_nothing(site, kafka_cl
 
     site.reconcile()
     site.wait(lambda: raised_and_cleared(worker.log, "kafka_unavailable"), "the alarm to clear")
+
+
+def test_offsets_are_right_or_refused_while_a_leader_dies(kafka_cluster, prefix):
+    """A recovery would take a wrong offset for a topic that had lost its messages."""
+    settings, done, ends = Settings(brokers=kafka_cluster.brokers, prefix=prefix), threading.Event(), []
+    create_topics(settings, 3)
+
+    def fetch_until_done():
+        with closing(KafkaBroker(settings, done)) as broker:
+            while not done.wait(0.02):
+                with suppress(BrokerUnavailable):
+                    ends.extend(end for topic in broker.fetch_offsets().values() for end in topic.ends)
+
+    with ThreadPoolExecutor(8) as threads:
+        fetching = [threads.submit(fetch_until_done) for _ in range(8)]
+        try:
+            wait(lambda: len(ends) > 500, "some offsets")
+            kafka_cluster.leader_of(prefix + "catalog").crash()
+            wait(kafka_cluster.has_leaders, "new leaders")
+        finally:
+            done.set()
+
+    assert [future.exception() for future in fetching] == [None] * 8
+    assert set(ends) == {0}
