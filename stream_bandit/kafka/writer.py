@@ -30,6 +30,12 @@ _SIZE_MEMORY_S = 600  # After this long a refused size is tried again, as the to
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 
 
+def _purge(producer: Producer) -> None:
+    """Drop the producer's unacknowledged messages, and run their delivery reports."""
+    producer.purge()
+    producer.flush(0)
+
+
 class KafkaWriter:
     """The writing half of the broker protocol. Acknowledgements are called from `poll` and `flush`."""
 
@@ -130,7 +136,8 @@ class KafkaWriter:
             producer.poll(0)
 
     def discard_writes(self) -> None:
-        self._purge()
+        _purge(self._producer)
+        self._waiting.clear()
         self._producer = self._new_producer()
 
     def flush(self, timeout_s: float) -> bool:
@@ -143,19 +150,13 @@ class KafkaWriter:
         return True
 
     def close(self) -> None:
-        self._purge()
+        _purge(self._producer)
         for producer in self._reply_producers:
             producer.flush(_LAST_REPLIES_S)
-            producer.purge()
-            producer.flush(0)
+            _purge(producer)
 
     def _new_producer(self) -> Producer:
         return Producer(self._config | {"batch.size": self._batch_bytes})
-
-    def _purge(self) -> None:
-        self._producer.purge()
-        self._producer.flush(0)
-        self._waiting.clear()
 
     def _produce(
         self, topic: str, key: bytes | None, value: bytes | None, on_done: Acknowledge, **options: Any

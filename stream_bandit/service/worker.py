@@ -235,7 +235,11 @@ class Worker:
         self._request_rebuild(str(error))
 
     def _on_writes_stuck(self, error: WritesStuck) -> None:
-        """Start again as after a crash. The session must send nothing more, or its later writes would hide the gap."""
+        """Discard the unacknowledged writes, and recover as after a crash.
+
+        The session ends at once. If it forwarded later requests, the discarded ones would be taken for repeats when
+        they are forwarded again.
+        """
         self._request_rebuild(str(error))
         self._drop_state()
         self._broker.discard_writes()

@@ -20,7 +20,8 @@ _LEAST_SILENCE_MS, _ENOUGH_SILENCE_MS = 5_000, 60_000
 _CHECK_EVERY_MS = 1000
 _RECENT_CLICKS = 200  # The recent click rate is an average over about this many clicks.
 _IMPRESSIONS_PER_FIRST_CLICK = 1000  # This is assumed while there has been no click at all.
-_RARE_SHARE = 0.05  # The least-shown ads that together had this share of an outage's impressions are called rare.
+# An ad was rarely shown if it and all ads shown no more often had less than this share of an outage's impressions.
+_RARE_SHARE = 0.05
 # An impression is called mature at this level of the delay curve, by when _SHARE_DUE of its clicks have come.
 _MATURE_LEVEL = -3
 _SHARE_DUE = float((LEVELS - STEPS / 2)[_MATURE_LEVEL])
@@ -62,7 +63,7 @@ class TrackerWatch:
         if len(outages := self._join.gaps.outages):
             first_click = int(outcomes.event_time.min())
             if self._join.gaps.in_outage:
-                self._suspect_the_ads(int(outages[-1]), outcomes.column("ad"))
+                self._lower_rate_if_leaders_are_silent(int(outages[-1]), outcomes.column("ad"))
                 self._end_outage(int(outages[-1]), first_click)
             elif outages[-2] < first_click < outages[-1]:
                 self._shorten_outage(int(outages[-2]), int(outages[-1]))
@@ -118,8 +119,8 @@ class TrackerWatch:
             rate = min(rate, counts.recent_clicks / max(1.0, counts.recent_impressions))
         return float(rate)
 
-    def _suspect_the_ads(self, since: int, clicked_ads: Array) -> None:
-        """If the silence is ended by rare ads alone, expect few clicks from now on.
+    def _lower_rate_if_leaders_are_silent(self, since: int, clicked_ads: Array) -> None:
+        """If only rarely shown ads were clicked, lower the click rate that the next silence is judged by.
 
         The tracker probably works, and the leading ads have stopped earning. Another pause would hide that again.
         """
@@ -129,7 +130,10 @@ class TrackerWatch:
             self._counts.recent_clicks, self._counts.recent_impressions = 0, float(shown.sum())
 
     def _shorten_outage(self, since: int, until: int) -> None:
-        """End an outage at its first clicked impression, once a backlog in any order has filled the time after it."""
+        """Move an outage's end back to its first clicked impression, once half the clicks due since then have come.
+
+        A tracker's backlog may arrive in any order, but a few stray clicks must not undo a real outage.
+        """
         impressions = self._join.impressions
         rows = np.flatnonzero((impressions["time"] > since) & (impressions["time"] <= until))
         times = impressions["time"][rows]
