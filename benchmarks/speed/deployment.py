@@ -19,7 +19,7 @@ from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from benchmarks.speed import traffic
 from stream_bandit.kafka.config import consumer_config, producer_config
-from stream_bandit.kafka.topics import create_topics
+from stream_bandit.kafka.topics import create_topics, largest_batch_bytes
 from stream_bandit.service.partitioners import ids_to_key_by, partitions_for
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, tables
@@ -132,7 +132,9 @@ class Deployment(ExitStack):
     def _peer_command(self, peer):
         # The loops get the worker's own Kafka properties.
         consumer = consumer_config(self.settings) | {"auto.offset.reset": "earliest"}
-        producer = producer_config(self.settings) | {"delivery.report.only.error": True}
+        producer = producer_config(self.settings, largest_batch_bytes(self.settings)) | {
+            "delivery.report.only.error": True
+        }
         del consumer["logger"], producer["logger"]
         topics = {role: self.settings.topic(role) for role in ("requests", "clicks", "decisions")}
         job = {"peer": peer, "topics": topics, "ads": self.shape.ad_ids, "consumer": consumer, "producer": producer}

@@ -22,6 +22,7 @@ from stream_bandit.errors import StreamBanditError
 from stream_bandit.kafka.broker import BrokerUnavailable, Member, TopicMissing, TopicOffsets
 from stream_bandit.kafka.config import admin_config, consumer_config
 from stream_bandit.kafka.reader import KafkaReader
+from stream_bandit.kafka.topics import largest_batch_bytes
 from stream_bandit.kafka.writer import KafkaWriter
 from stream_bandit.settings import Role, Settings
 
@@ -37,7 +38,7 @@ class KafkaBroker(KafkaWriter):
     """One consumer holds the group membership and reads nothing, so a rebalance never lands inside a batch."""
 
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
-        super().__init__(settings, stop)
+        super().__init__(settings, stop, largest_batch_bytes(settings))
         self._consumer_config = consumer_config(settings)
         self._admin = AdminClient(admin_config(settings))
         self._group: Consumer | None = None

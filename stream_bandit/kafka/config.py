@@ -31,10 +31,11 @@ _CONSUMER = {
     "fetch.queue.backoff.ms": "10",
     "fetch.error.backoff.ms": "200",
 }
+# A topic's max.message.bytes applies to a whole batch, and is often lowered. This size is used when it is unknown.
+_CAUTIOUS_BATCH_BYTES = 131_072
 _PRODUCER = {
     "partitioner": "murmur2_random",  # Keys land where Java's client puts them.
     "linger.ms": "1",
-    "batch.size": "131072",  # A topic's max.message.bytes applies to a whole batch, and is often lowered.
     "queue.buffering.max.kbytes": "131072",
 }
 
@@ -65,8 +66,9 @@ def consumer_config(settings: Settings) -> dict[str, Any]:
     return _config(settings, {"group.id": settings.group, **_FAILOVER, **_CONSUMER, **_CONSUMER_FIXED})
 
 
-def producer_config(settings: Settings) -> dict[str, Any]:
-    return _config(settings, {**_FAILOVER, **_PRODUCER, **_PRODUCER_FIXED})
+def producer_config(settings: Settings, batch_bytes: int | None = None) -> dict[str, Any]:
+    batch_size = {"batch.size": str(batch_bytes or _CAUTIOUS_BATCH_BYTES)}
+    return _config(settings, {**_FAILOVER, **_PRODUCER, **batch_size, **_PRODUCER_FIXED})
 
 
 def _config(settings: Settings, ours: dict[str, str]) -> dict[str, Any]:

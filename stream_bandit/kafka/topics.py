@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException
@@ -18,9 +18,11 @@ TIMEOUT_S = 5
 DEFAULT_PARTITIONS = 4
 _CREATE_TIMEOUT_S = 30
 _REPLICAS = 3
+_LARGEST_BATCH_BYTES = 1_000_000  # This is librdkafka's default, just under Kafka's default limit.
 _ROOM_FOR_ONE_MESSAGE = limits.MAX_MESSAGE_BYTES + 4096  # This includes what a decision or a dead letter adds.
 # A replay needs the catalog as it was, so neither time nor compaction may remove a record.
 _KEEP_EVERYTHING = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+_WRITTEN_BY_WORKERS = ("requests", "decisions", "replies", "dead-letters")
 _CONFIGS = {"catalog": _KEEP_EVERYTHING, "replies": {"retention.ms": "3600000"}}
 
 
@@ -62,6 +64,19 @@ class Cluster:
         topics = self.metadata().topics
         found = {role: topics.get(self._settings.topic(role)) for role in self._settings.roles()}
         return {role: len(topic.partitions) for role, topic in found.items() if topic and topic.partitions}
+
+    def configs(self, topics: Iterable[str]) -> dict[str, dict[str, str] | KafkaError]:
+        """Return each topic's settings, or the reason why Kafka does not show them."""
+        resources = [ConfigResource("topic", topic) for topic in topics]
+        answers: Any = self.admin.describe_configs(resources, request_timeout=TIMEOUT_S) if resources else {}
+        configs: dict[str, dict[str, str] | KafkaError] = {}
+        for resource, answer in answers.items():
+            try:
+                entries = answer.result().values()
+                configs[resource.name] = {entry.name: entry.value for entry in entries if entry.value is not None}
+            except KafkaException as error:
+                configs[resource.name] = error.args[0]
+        return configs
 
 
 def check_topics(settings: Settings, *roles: Role) -> dict[Role, int]:
@@ -110,20 +125,27 @@ def create_topics(settings: Settings, partitions: int | None = None, replication
     return created
 
 
+def largest_batch_bytes(settings: Settings) -> int | None:
+    """Return the size of the largest batch that every topic a worker writes to accepts, if Kafka shows their limits."""
+    written = [settings.topic(role) for role in settings.roles() if role in _WRITTEN_BY_WORKERS]
+    sizes = [_LARGEST_BATCH_BYTES]
+    for config in Cluster(settings).configs(written).values():
+        if isinstance(config, KafkaError) or "max.message.bytes" not in config:
+            return None
+        sizes.append(int(config["max.message.bytes"]))
+    return max(1, min(sizes))
+
+
 def find_risks(settings: Settings) -> list[Risk]:
     """List the settings of existing topics that can break a guarantee. None of them stops a worker from running."""
     cluster = Cluster(settings)
     metadata = cluster.metadata()
     roles = {settings.topic(role): role for role in settings.roles() if settings.topic(role) in metadata.topics}
-    resources = [ConfigResource("topic", topic) for topic in roles]
-    answers: Any = cluster.admin.describe_configs(resources, request_timeout=TIMEOUT_S) if resources else {}
     risks = []
-    for resource, answer in answers.items():
-        topic, config = resource.name, {}
-        try:
-            config = {name: entry.value for name, entry in answer.result().items() if entry.value is not None}
-        except KafkaException as error:
-            problem = f"could not be checked for unsafe settings ({error.args[0].str()})"
+    for topic, answer in cluster.configs(roles).items():
+        config = answer if isinstance(answer, dict) else {}
+        if isinstance(answer, KafkaError):
+            problem = f"could not be checked for unsafe settings ({answer.str()})"
             risks.append(Risk(topic, problem, "Allow DescribeConfigs on it, or check its settings by hand"))
         replicas = min((len(each.replicas) for each in metadata.topics[topic].partitions.values()), default=_REPLICAS)
         risks += [Risk(topic, *found) for found in _risks_of(roles[topic], config, replicas, len(metadata.brokers))]

@@ -39,9 +39,9 @@ def _purge(producer: Producer) -> None:
 class KafkaWriter:
     """The writing half of the broker protocol. Acknowledgements are called from `poll` and `flush`."""
 
-    def __init__(self, settings: Settings, stop: threading.Event) -> None:
+    def __init__(self, settings: Settings, stop: threading.Event, batch_bytes: int | None = None) -> None:
         self._settings, self._stop = settings, stop
-        self._config = producer_config(settings)
+        self._config = producer_config(settings, batch_bytes)
         self._batch_bytes = int(self._config["batch.size"])
         self._producer = self._new_producer()
         # Replies have a queue of their own, so that trouble with their topic cannot hold up decisions.

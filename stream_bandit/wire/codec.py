@@ -166,7 +166,8 @@ def _all_alike(values: Sequence[Any], most_bytes: int) -> bool:
     if not values or not all(values) or max(map(len, values)) > most_bytes:
         return False
     header = framing.header_of(values[0])
-    return not framing.fault_of(header) and all(map(bytes.startswith, values, repeat(header)))
+    # Whatever sorts between two values with a prefix has that prefix too, and comparing is quicker than testing each.
+    return not framing.fault_of(header) and min(values).startswith(header) and max(values).startswith(header)
 
 
 def _usable(decoded: Decoded, batch_of: Callable[[pa.RecordBatch], _Batch]) -> tuple[Decoded, _Batch]:

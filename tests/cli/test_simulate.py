@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.client import wait
+
 BRIEFLY = ("simulate", "--rate", 50, "--duration-s", 1, "--click-delay-s", 0)
 
 
@@ -51,7 +53,8 @@ def test_the_database_remembers_the_traffic_of_a_topic_that_was_created_again(si
 
 def test_it_stops_when_real_traffic_begins(site):
     running = site.start("simulate", "--rate", 20)
-    site.wait(lambda: site.client.size_of("requests"), "made-up requests")
+    # The client must not read decisions here, because it accepts only answers to its own requests.
+    wait(lambda: site.client.size_of("requests"), "made-up requests")
     running.may_exit = True
     site.client.request()
 

@@ -15,7 +15,7 @@ from stream_bandit.engine.state import State
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
 from stream_bandit.policies import parse_policy
 
-_FEEDBACK_ROWS = 65_536  # This bounds the temporary arrays when a whole window ages at once.
+_FEEDBACK_ROWS = 8192  # The temporary arrays for this many rows stay in the processor's cache.
 
 
 class Learner:

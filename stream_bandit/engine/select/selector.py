@@ -23,7 +23,7 @@ from stream_bandit.engine.state import State
 from stream_bandit.evidence import Evidence, Groups, Ledger
 from stream_bandit.policies import Model
 
-_MOST_ENTRIES = 262_144  # Groups times ads in one call to the policy. This much stays in the processor's cache.
+_MOST_ENTRIES = 65_536  # Groups times ads in one call to the policy. This much stays in the processor's cache.
 _ALL_FEATURES = 256
 _TYPICAL_RATE = 0.02  # Where no ad is priced by the click, this sets the unit of value and nothing else.
 # Callers often seed their own generator with the engine's seed. A separate stream keeps their draws independent.
