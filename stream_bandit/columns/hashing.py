@@ -83,6 +83,8 @@ def keys_and_sizes_of_list(texts: list[Any]) -> tuple[Array, Array] | None:
 
 def keys_of(text: pa.StringArray | Sequence[str | None]) -> Array:
     """Return each string's uint64 key, and MISSING for a null."""
+    if isinstance(text, list) and (hashed := keys_and_sizes_of_list(text)):
+        return hashed[0]
     return keys_and_sizes(text if isinstance(text, pa.Array) else pa.array(text, pa.string()))[0]
 
 

@@ -12,6 +12,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Requests, requests_from
 
+_NEVER = pa.scalar(NEVER)  # Arrow would convert a plain number anew for every step.
 _SHORTEST, _LONGEST_FIRST = 4, 1024
 _MOST_CELLS = 32_000_000  # This bounds rows times ads, where rules may give each row its own set of ads.
 
@@ -54,7 +55,7 @@ def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyI
         requests,
         ads.find(keys_of(records["ad_id"])),
         records["propensity"].to_numpy(zero_copy_only=False),
-        records["click_time"].fill_null(NEVER).to_numpy(),
+        records["click_time"].fill_null(_NEVER).to_numpy(),
         outcomes,
     )
 
