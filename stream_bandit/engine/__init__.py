@@ -5,7 +5,7 @@ The names here are all that the rest of the product may use. Start reading at `c
 
 from stream_bandit.engine.api import Decisions, Engine
 from stream_bandit.engine.batches import NO_AD, REASON_NAMES, DecisionRows, Events, Offer, Reason, Requests
-from stream_bandit.engine.catalog.ad import AMBIGUOUS_AMOUNT, Ad, parse_ad
+from stream_bandit.engine.catalog.ad import AMBIGUOUS_AMOUNT, Ad, parse_ad, parse_new_ad
 from stream_bandit.engine.catalog.prices import campaign_keys
 from stream_bandit.engine.catalog.rule_columns import LIMIT_FIELDS
 from stream_bandit.engine.core import Changes, Core, Options
@@ -58,6 +58,7 @@ __all__ = [
     "forget_past_periods",
     "lift",
     "parse_ad",
+    "parse_new_ad",
     "read_checkpoint",
     "refuse_faults",
     "requests_from",

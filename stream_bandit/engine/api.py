@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import REASON_NAMES
-from stream_bandit.engine.catalog.ad import parse_ad
+from stream_bandit.engine.catalog.ad import parse_new_ad
 from stream_bandit.engine.core import DEFAULT_FLOOR, DEFAULT_WINDOW_S, Core, Options
 from stream_bandit.engine.event_time import Watermarks
 from stream_bandit.engine.inputs import events_from, milliseconds, refuse_faults, requests_from, texts
@@ -64,7 +64,7 @@ class Engine:
         parsed = []
         for row, record in enumerate(ads):
             try:
-                parsed.append(parse_ad(record))
+                parsed.append(parse_new_ad(record))
             except InvalidInput as error:
                 raise InvalidInput(f"Ad {row}: {error}") from None
         self._core.update_catalog({ad.ad_id: ad for ad in parsed})

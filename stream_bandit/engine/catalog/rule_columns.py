@@ -39,6 +39,8 @@ class RuleColumns:
     def __init__(self) -> None:
         self.limits = np.zeros((0, len(LIMIT_FIELDS)))  # In impressions and nanos. Infinity is no limit.
         self.flights = np.zeros((0, 2), np.int64)
+        self.priority = np.zeros(0, np.int32)
+        self.goal = np.zeros(0)  # In impressions. 0 is no goal.
         self.condition_count = np.zeros(0, np.int8)
         # `pairs` numbers every (name, value) that a condition lists. The two arrays say which ad lists which pair.
         self.pairs = KeyIndex()
@@ -50,11 +52,13 @@ class RuleColumns:
         new = np.arange(len(self.limits), size)
         self.limits, self.flights = resized(self.limits, size), resized(self.flights, size)
         self.condition_count, self._is_ordered = resized(self.condition_count, size), resized(self._is_ordered, size)
+        self.priority, self.goal = resized(self.priority, size), resized(self.goal, size)
         self.clear(new)
 
     def keep(self, rows: Array, new_index: Array) -> None:
         """Keep only these rows, and the pairs that they list. `new_index` gives each old row's number, or -1."""
         self.limits, self.flights = self.limits[rows], self.flights[rows]
+        self.priority, self.goal = self.priority[rows], self.goal[rows]
         self.condition_count, self._is_ordered = self.condition_count[rows], self._is_ordered[rows]
         old_pairs, self.pairs = self.pairs, KeyIndex()
         self.listed_pairs = self.pairs.add(old_pairs.keys[self.listed_pairs]).astype(np.int32)
@@ -65,6 +69,7 @@ class RuleColumns:
     def clear(self, indexes: Array) -> None:
         had_conditions = self.condition_count[indexes].any()
         self.limits[indexes], self.flights[indexes], self.condition_count[indexes] = np.inf, (-ALWAYS, ALWAYS), 0
+        self.priority[indexes], self.goal[indexes] = 0, 0
         if had_conditions:
             kept = (self.condition_count > 0)[self.listing_ads]
             self.listed_pairs, self.listing_ads = self.listed_pairs[kept], self.listing_ads[kept]
@@ -75,6 +80,8 @@ class RuleColumns:
         self.limits[indexes] = np.fmin(limits * _UNITS, np.inf)
         self.flights[indexes, 0] = [-ALWAYS if ad.starts_at is None else ad.starts_at for ad in ads]
         self.flights[indexes, 1] = [ALWAYS if ad.ends_at is None else ad.ends_at for ad in ads]
+        self.priority[indexes] = [ad.priority for ad in ads]
+        self.goal[indexes] = [ad.impression_goal or 0 for ad in ads]
         self._set_conditions(indexes, [conditions_of(ad) for ad in ads])
         if len(new := indexes[~self._is_ordered[indexes]]):
             new, self._is_ordered[new] = new[np.argsort(ids[new], kind="stable")], True
