@@ -1,7 +1,8 @@
 """Pick ads in real time, and learn from clicks that arrive late."""
 
 from stream_bandit.engine import Decisions, Engine
-from stream_bandit.errors import InvalidInput, StreamBanditError
+from stream_bandit.errors import InvalidInput, PolicyError, StreamBanditError
+from stream_bandit.policies import Policy
 from stream_bandit.wire import decode, encode
 
-__all__ = ["Decisions", "Engine", "InvalidInput", "StreamBanditError", "decode", "encode"]
+__all__ = ["Decisions", "Engine", "InvalidInput", "Policy", "PolicyError", "StreamBanditError", "decode", "encode"]

@@ -15,6 +15,10 @@ class DamagedState(StreamBanditError, ValueError):
     """A snapshot or checkpoint that cannot be read."""
 
 
+class PolicyError(StreamBanditError):
+    """A user's own policy does not keep to the protocol."""
+
+
 def explain(error: ValidationError) -> str:
     """Return one line that names each bad field. Values stay out of it, since a setting may hold a password."""
     causes = []

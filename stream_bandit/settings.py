@@ -8,7 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_v
 
 from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
-from stream_bandit.policies import parse_policy
+from stream_bandit.policies import check_policy_text
 
 Role = Literal["catalog", "requests", "decisions", "clicks", "renders", "replies", "dead-letters"]
 DEFAULT_PREFIX = "ads."
@@ -89,7 +89,7 @@ class Settings(Options):
     @field_validator("policy")
     @classmethod
     def _known_policy(cls, policy: str) -> str:
-        parse_policy(policy)
+        check_policy_text(policy)
         return policy
 
     @field_validator("brokers")

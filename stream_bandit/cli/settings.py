@@ -34,7 +34,7 @@ LISTS = [name for name, field in Settings.model_fields.items() if get_origin(fie
 _PROPERTY_TABLES = ("kafka", "registry_config")
 
 _ENGINE_HELP = {
-    "policy": "How ads are chosen: NAME or NAME:key=value,...",
+    "policy": "How ads are chosen: NAME, NAME:key=value,... or your own module:Class.",
     "window_s": "A click counts for this many seconds after its request.",
     "floor": "The share of traffic spread evenly over the eligible ads.",
     "seed": "Makes the random draws repeatable.",

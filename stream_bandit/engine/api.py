@@ -17,7 +17,7 @@ from stream_bandit.engine.join.events import CLICK, RENDER, EventKind
 from stream_bandit.engine.metrics import totals
 from stream_bandit.engine.storage import read_snapshot
 from stream_bandit.errors import InvalidInput, explain
-from stream_bandit.policies import DEFAULT_POLICY
+from stream_bandit.policies import DEFAULT_POLICY, PolicyLike, load_policy
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Engine:
 
     def __init__(
         self,
-        policy: str = DEFAULT_POLICY,
+        policy: PolicyLike = DEFAULT_POLICY,
         *,
         window_s: float = DEFAULT_WINDOW_S,
         floor: float = DEFAULT_FLOOR,
@@ -53,11 +53,10 @@ class Engine:
         renders: bool = False,
     ) -> None:
         try:
-            self._core = Core(
-                Options(policy=policy, window_s=window_s, floor=floor, seed=seed, timezone=timezone, renders=renders)
-            )
+            options = Options(window_s=window_s, floor=floor, seed=seed, timezone=timezone, renders=renders)
         except ValidationError as error:
             raise InvalidInput(explain(error)) from None
+        self._core = Core(options, policy=load_policy(policy))
 
     def upsert_ads(self, ads: Iterable[Mapping[str, Any]]) -> None:
         """Add ads, or replace them whole. What was learned about an id is kept. One bad ad refuses all."""
@@ -116,7 +115,7 @@ class Engine:
         """Return each ad's excluded_by, rate, value_micros and probability for one request, given as to `decide`."""
         requests = requests_from("sample", time, **request)
         refuse_faults(requests)
-        return Core.from_state(read_snapshot(self.snapshot())).explain(requests)
+        return Core.from_state(read_snapshot(self.snapshot()), self._core.policy()).explain(requests)
 
     def advance(self, clicks_through: Any) -> None:
         """Say that all clicks and renders up to this time have been reported.
@@ -146,10 +145,13 @@ class Engine:
         return self._core.snapshot()
 
     @classmethod
-    def restore(cls, data: bytes) -> Self:
-        """Return an engine that goes on exactly as the one that made the snapshot would have."""
+    def restore(cls, data: bytes, *, policy: PolicyLike | None = None) -> Self:
+        """Return an engine that goes on exactly as the one that made the snapshot would have.
+
+        A snapshot never loads code, so a policy of your own must be given again. Another policy keeps the evidence.
+        """
         engine = cls.__new__(cls)
-        engine._core = Core.from_state(read_snapshot(data))
+        engine._core = Core.from_state(read_snapshot(data), None if policy is None else load_policy(policy))
         return engine
 
     def _observe(self, kind: EventKind, request_id: Any, time: Any, ad_id: Any) -> None:

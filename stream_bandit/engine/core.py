@@ -47,9 +47,10 @@ from stream_bandit.engine.select.probabilities import ChoiceSet
 from stream_bandit.engine.select.schedule import FitSchedule
 from stream_bandit.engine.select.selector import Selector
 from stream_bandit.engine.state import PerShard, State, Stateful, Table
+from stream_bandit.errors import InvalidInput
 from stream_bandit.evidence import Ledger
 from stream_bandit.evidence.ledger import FREED_TOTALS, ROLLBACKS
-from stream_bandit.policies import DEFAULT_POLICY
+from stream_bandit.policies import DEFAULT_POLICY, Policy, describes, is_built_in, parse_policy, policy_text
 
 DEFAULT_WINDOW_S = 1800.0
 DEFAULT_FLOOR = 0.01
@@ -93,12 +94,17 @@ class Core:
         is_first_delivery: IsFirstDelivery | None = None,
         sinks: Sequence[OutcomeSink] = (),
         watches_tracker: bool = True,
+        policy: Policy | None = None,
     ) -> None:
         """A worker passes `is_first_delivery`, since Kafka may give it an event again.
 
         Its engine is one of several: it keeps its changes for checkpoints, and spends only what it has leased.
         `sinks` are told of every outcome, after the engine's own. Without `watches_tracker`, learning never pauses.
+        `options` can name only a built-in policy, since they may come from stored state. `policy` takes its place.
         """
+        if policy is not None and not describes(options.policy, policy):
+            options = options.model_copy(update={"policy": policy_text(policy)})
+        policy = parse_policy(options.policy) if policy is None else policy
         self._options, self._is_worker, self._is_new = options, is_first_delivery is not None, True
         window_ms, calendar, totals = round(options.window_s * 1000), Calendar(options.timezone), Counts()
         self._calendar, self._counts = calendar, (counts := totals.values)
@@ -109,7 +115,7 @@ class Core:
 
         self._join = join = Join(time, catalog, counts, is_first_delivery, self._is_worker)
         self._requests = RequestCounter(counts, time, self._is_worker)
-        self._learner = learner = Learner(options.policy, join, catalog, ledger, self._schedule.count_feedback)
+        self._learner = learner = Learner(policy, join, catalog, ledger, self._schedule.count_feedback)
         self._tracker = TrackerWatch(time, join, ledger)
         join.add_sinks(Billing(catalog, ledger, counts, calendar), learner)
         # With no floor, a pause could last for ever on one dead ad. Only a worker has an alarm to say so.
@@ -285,9 +291,20 @@ class Core:
         return storage.to_bytes(state | {path: Table(map(numbering.to_keys, rows)) for path, rows in tables.items()})
 
     @classmethod
-    def from_state(cls, state: State) -> Self:
-        """Return a lone engine with this state, and with the options that it was saved under."""
-        core = cls(Options(**state["options"]))
+    def from_state(cls, state: State, policy: Policy | None = None) -> Self:
+        """Return a lone engine with this state, and with the options that it was saved under.
+
+        A user's own policy must be passed in. If `policy` is not the saved one, it starts from the shared evidence.
+        """
+        options = Options(**state["options"])
+        if policy is None and not is_built_in(options.policy):
+            raise InvalidInput(
+                f"This state was saved under the policy {options.policy!r}, which is not built in. Stored state "
+                "never loads code, so name the policy yourself, as in Engine.restore(data, policy=...)."
+            )
+        if policy is not None and not describes(options.policy, policy):
+            state = {path: value for path, value in state.items() if not path.startswith("selector/model/")}
+        core = cls(options, policy=policy)
         for _ in core.restore(state):
             pass
         return core
@@ -329,6 +346,9 @@ class Core:
 
     def options(self) -> Options:
         return self._options
+
+    def policy(self) -> Policy:
+        return self._learner.policy
 
     def metrics(self) -> Metrics:
         return self._metrics

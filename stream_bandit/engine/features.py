@@ -1,6 +1,6 @@
 """Reduces a request's placement, context and numbers to a few uint32 features, in bounded memory."""
 
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Requests
 from stream_bandit.engine.state import State
+from stream_bandit.evidence import feature_of
 
 _VOCABULARY = 8192  # Values of all names together. When it is full it starts again, and common values soon return.
 _BUCKETS = 2 * _VOCABULARY  # This must be a power of two.
@@ -23,12 +24,6 @@ _SIZE, _MISSES = range(2)
 def placement_name() -> np.uint64:
     # No context key is spelled with a NUL, so a context entry called "placement" stays its own feature.
     return key_of("\0placement")
-
-
-@kernel
-def feature_of(name: Any, value: Any) -> Any:
-    """Put the name's hash in the high 16 bits and the value's in the low. A value of 1 stands for any rare one."""
-    return ((name >> np.uint64(48)) << np.uint64(16)) | np.maximum(value >> np.uint64(48), np.uint64(2))
 
 
 @kernel

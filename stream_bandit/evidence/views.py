@@ -11,14 +11,24 @@ These words have one meaning here and in the policies:
 - An ad's index is its position among the active ads, and changes with the catalog. Its key never changes.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stream_bandit.columns.hashing import key_of, keys_of
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.columns.ragged import Ragged
+from stream_bandit.errors import PolicyError
 from stream_bandit.evidence.ledger import AD_HALF, CLICKS, EXPOSURE, TRIES, Ledger, cell_keys
+
+
+@kernel
+def feature_of(name: Any, value: Any) -> Any:
+    """Put the name's hash in the high 16 bits and the value's in the low. A value of 1 stands for any rare one."""
+    return ((name >> np.uint64(48)) << np.uint64(16)) | np.maximum(value >> np.uint64(48), np.uint64(2))
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,7 @@ class Evidence:
     per_click: Array  # [ads] what a click is worth; about 1 on average, and exactly 1 without bids
     per_impression: Array  # [ads] what showing the ad is worth, in the same unit
     exposure_scale: Array | float = 1.0  # [ads] above 1 for an ad clicked sooner, or seen on placements clicked more
+    ad_ids: Array = field(default_factory=lambda: np.empty(0, object))  # [ads] each ad's id, as text
 
     @property
     def ads(self) -> int:
@@ -92,6 +103,12 @@ class Evidence:
         """Return tries, clicks and exposure, each [ads]. Tries include impressions that still await their click."""
         sums = np.maximum(self.ledger.ads.get(self.ad_keys), 0)
         return sums[:, TRIES], sums[:, CLICKS], np.maximum(sums[:, EXPOSURE] * self.exposure_scale, sums[:, CLICKS])
+
+    def counts_where(self, name: str, value: str) -> tuple[Array, Array, Array]:
+        """Return tries, clicks and exposure, each [ads], on the requests whose context had this name and value."""
+        feature = np.uint32(feature_of(key_of(name), key_of(str(value))))
+        tries, clicks, exposure = self.in_context(np.arange(self.ads), np.full(self.ads, feature)).T
+        return tries, clicks, np.maximum(exposure, clicks)
 
     def worth(self, rates: Array) -> Array:
         """Return what an impression of each ad would earn at these click rates, [ads], in the unit of `per_click`."""
@@ -117,6 +134,35 @@ class Evidence:
         return ads[active], context.keys[active].astype(np.uint32), np.maximum(context.sums[active], 0)
 
 
+class RequestValues(NamedTuple):
+    """What some requests say, before it is reduced to features. Text is held as 64-bit keys."""
+
+    placement: Array
+    context_names: Ragged
+    context_values: Ragged
+    number_names: Ragged
+    number_values: Ragged
+
+    def take(self, rows: Array) -> "RequestValues":
+        return RequestValues._make(column.take(rows) for column in self)
+
+
+def _value_named(name: str, names: Ragged, values: Ragged, missing: Any) -> Array:
+    """Return each row's value for this name, or `missing`."""
+    found, entries = np.full(len(names.offsets) - 1, missing, values.values.dtype), names.values == key_of(name)
+    found[names.row_of_value[entries]] = values.values[entries]
+    return found
+
+
+def _spelled(keys: Array, known: Iterable[Any]) -> Array:
+    """Return for each key the known value whose text has that key, or None."""
+    known = list({str(value): value for value in known}.values())
+    index, values = KeyIndex(), np.full(len(known) + 1, None, object)
+    values[index.add(keys_of([str(value) for value in known]))] = known
+    spelled: Array = values[index.find(keys)]
+    return spelled
+
+
 @dataclass(frozen=True)
 class Groups:
     """Requests to decide, with one row for each group of requests that have the same features and eligible ads.
@@ -130,6 +176,7 @@ class Groups:
     per_click: Array  # [ads] as in Evidence
     per_impression: Array  # [ads] as in Evidence
     lift: Array  # [groups] the placement's click rate over the average placement's; 1 for a contextual policy
+    requests: RequestValues | None = None  # Only for a policy that `reads_requests`, whose groups are single requests.
 
     @property
     def eligible(self) -> Array:
@@ -141,3 +188,25 @@ class Groups:
         """Return what each entry would earn at these click rates, [groups, width], and minus infinity for padding."""
         worth = rates * self.per_click[self.ads] + self.per_impression[self.ads] / self.lift[:, None]
         return np.where(self.eligible, worth, -np.inf)
+
+    def number(self, name: str) -> Array:
+        """Return each request's number of this name, [groups], and NaN where it has none."""
+        requests = self._requests()
+        return _value_named(name, requests.number_names, requests.number_values, np.nan)
+
+    def context(self, name: str, known: Iterable[Any]) -> Array:
+        """Return each request's context value of this name, [groups], and None where that is not one of `known`.
+
+        The engine keeps only hashes of a request's text, so the caller has to list the values that it can tell apart.
+        """
+        requests = self._requests()
+        return _spelled(_value_named(name, requests.context_names, requests.context_values, 0), known)
+
+    def placement(self, known: Iterable[Any]) -> Array:
+        """Return each request's placement, [groups], and None where that is not one of `known`."""
+        return _spelled(self._requests().placement, known)
+
+    def _requests(self) -> RequestValues:
+        if self.requests is None:
+            raise PolicyError("A policy can read a request's values only if its class sets `contextual = True`.")
+        return self.requests

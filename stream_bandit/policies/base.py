@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import BaseModel, ConfigDict
 
+from stream_bandit import limits
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import group_equal
 from stream_bandit.evidence import CLICKS, Evidence, Feedback, Groups, Impressions, Ledger, Tally
@@ -53,16 +54,19 @@ class Policy(BaseModel, ABC):
     - The model is derived from those two, and can be fitted again at any time.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # A user's policy may have a trained model as a parameter, or a parameter such as `model_path`.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True, protected_namespaces=()
+    )
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # Only a built-in policy needs one.
     contextual: ClassVar[bool] = False  # whether `probabilities` reads the requests' features
     # If more ads than this are eligible, only those with the highest model["priority"] reach `probabilities`.
-    shortlist: ClassVar[int] = 1024
+    shortlist: ClassVar[int] = limits.MAX_ADS
 
-    @abstractmethod
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
-        """Return a model for about the next `horizon` decisions. It must include a "priority" of shape [ads]."""
+        """Return a model for about the next `horizon` decisions. With a `shortlist`, include a "priority" [ads]."""
+        return {}
 
     @abstractmethod
     def probabilities(self, model: Model, evidence: Evidence, groups: Groups) -> Array:
@@ -86,6 +90,11 @@ class Policy(BaseModel, ABC):
     def recent_clicks_kept(self) -> int:
         """How many of the latest clicks the policy wants to read, in order, from `recently_clicked_ads`."""
         return 0
+
+    @property
+    def reads_requests(self) -> bool:
+        """Whether `probabilities` gets a group for each request, with the request's own values."""
+        return False
 
     @final
     def learn(self, feedback: Feedback, ledger: Ledger, memory: Arrays) -> None:

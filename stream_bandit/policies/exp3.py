@@ -21,6 +21,7 @@ _WEIGHTS_TALLY = "exp3"  # by ad: the TRIES made under this policy, and the extr
 
 class Exp3(Policy):
     name = "exp3"
+    shortlist = 1024
 
     gamma: float = Field(0.05, gt=0, le=1)  # the share of decisions made at random
     eta: float = Field(1.0, gt=0, le=1e6)  # scales the learning rate

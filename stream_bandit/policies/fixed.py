@@ -11,6 +11,7 @@ from stream_bandit.policies.base import Model, Policy
 
 class Fixed(Policy):
     name = "fixed"
+    shortlist = 1024
 
     ad: str = Field(min_length=1)
 

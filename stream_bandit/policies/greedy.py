@@ -11,6 +11,7 @@ from stream_bandit.policies.rates import smoothed_rates
 
 class Greedy(Policy):
     name = "greedy"
+    shortlist = 1024
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
         rate = smoothed_rates(*evidence.counts()[1:])

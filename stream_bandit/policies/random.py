@@ -10,6 +10,7 @@ from stream_bandit.policies.base import Model, Policy
 
 class Random(Policy):
     name = "random"
+    shortlist = 1024
 
     def fit(self, evidence: Evidence, memory: Arrays, horizon: int, rng: Generator) -> Model:
         return {"priority": np.zeros(evidence.ads)}

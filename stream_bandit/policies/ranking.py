@@ -127,6 +127,8 @@ def share_by_bounds(rates: Array, bonuses: Array, relative_tries: Array, groups:
 class UpperBound(Policy):
     """A policy that gives each ad one upper confidence bound, whatever the request."""
 
+    shortlist = 1024
+
     @abstractmethod
     def bounds(self, evidence: Evidence, horizon: int) -> tuple[Array, Array, Array]:
         """Return the click rate, its bonus, and the tries (above 0) that the bonus rests on, each [ads]."""

@@ -1,4 +1,4 @@
-"""The policies by name, and the parser of their parameters."""
+"""The built-in policies by name, and the parser of parameters. Nothing here imports a user's code."""
 
 from pydantic import ValidationError
 
@@ -46,12 +46,19 @@ DEFAULT_POLICY = "auto"
 
 
 def parse_policy(text: str) -> Policy:
-    """Return the policy that "name" or "name:key=value,..." describes, or raise InvalidInput."""
-    name, _, rest = text.partition(":")
+    """Return the built-in policy that "name" or "name:key=value,..." describes, or raise InvalidInput."""
+    name, _, parameters = text.partition(":")
     policy = POLICIES.get(name.strip().lower())
     if policy is None:
-        raise InvalidInput(f"Unknown policy {name!r}. The policies are: {', '.join(POLICIES)}.")
-    pairs = (item.partition("=") for item in rest.split(",") if item.strip())
+        raise InvalidInput(
+            f"Unknown policy {name!r}. The policies are: {', '.join(POLICIES)}. Name one of your own as module:Class."
+        )
+    return with_parameters(policy, parameters, text)
+
+
+def with_parameters(policy: type[Policy], parameters: str, text: str) -> Policy:
+    """Make a policy of this class from "key=value,...". An error quotes `text`, which is what the user wrote."""
+    pairs = (item.partition("=") for item in parameters.split(",") if item.strip())
     try:
         return policy.model_validate({key.strip(): value.strip() for key, _, value in pairs})
     except ValidationError as error:

@@ -13,9 +13,9 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.catalog.ad import Ad, parse_ad
 from stream_bandit.engine.catalog.prices import Prices
 from stream_bandit.engine.catalog.rule_columns import RuleColumns
-from stream_bandit.engine.features import feature_of
 from stream_bandit.engine.state import State, Table
 from stream_bandit.errors import InvalidInput
+from stream_bandit.evidence import feature_of
 
 
 class Numbering(NamedTuple):

@@ -13,7 +13,7 @@ from stream_bandit.engine.join.impressions import RENDERED
 from stream_bandit.engine.join.join import Join
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
-from stream_bandit.policies import parse_policy
+from stream_bandit.policies import Policy, describes, policy_text
 
 _FEEDBACK_ROWS = 8192  # The temporary arrays for this many rows stay in the processor's cache.
 
@@ -24,10 +24,10 @@ class Learner:
     takes_corrections: ClassVar[bool] = True
 
     def __init__(
-        self, policy: str, join: Join, catalog: Catalog, ledger: Ledger, on_feedback: Callable[[int, int], None]
+        self, policy: Policy, join: Join, catalog: Catalog, ledger: Ledger, on_feedback: Callable[[int, int], None]
     ) -> None:
         """`on_feedback` is told the ledger column and the number of rows of each thing learned."""
-        self.policy, self._policy_text = parse_policy(policy), policy
+        self.policy, self._policy_text = policy, policy_text(policy)
         self.memory: Arrays = {}  # The policy's own state that depends on the order of events.
         self._impressions, self._gaps = join.impressions, join.gaps
         self._catalog, self._ledger, self._on_feedback = catalog, ledger, on_feedback
@@ -65,7 +65,7 @@ class Learner:
 
     def load(self, state: State) -> None:
         self._buffered_tries = [state["buffered_tries"]]
-        if state["policy"] == self._policy_text:
+        if describes(state["policy"], self.policy):
             self.memory = section(state, "memory")
 
     def _learn(self, column: int, rows: Array, amounts: Array) -> None:

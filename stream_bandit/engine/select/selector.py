@@ -20,7 +20,7 @@ from stream_bandit.engine.select.placements import PlacementLifts, lifts_at
 from stream_bandit.engine.select.probabilities import AdColumns, ChoiceSet, Probabilities, apply_floor
 from stream_bandit.engine.select.schedule import FitSchedule
 from stream_bandit.engine.state import State
-from stream_bandit.evidence import Evidence, Groups, Ledger
+from stream_bandit.evidence import Evidence, Groups, Ledger, RequestValues
 from stream_bandit.policies import Model
 
 _MOST_ENTRIES = 65_536  # Groups times ads in one call to the policy. This much stays in the processor's cache.
@@ -42,6 +42,10 @@ def _relative_values(per_click: Array, per_impression: Array) -> tuple[Array, Ar
     return np.where(is_paid, per_click / unit, 1.0), per_impression / unit
 
 
+def _values_of(requests: Requests) -> RequestValues:
+    return RequestValues._make(getattr(requests, name) for name in RequestValues._fields)
+
+
 class ActiveAds:
     """The ads that are not paused, in one version of the catalog. An ad's place among them is its active index."""
 
@@ -58,7 +62,8 @@ class ActiveAds:
         self.rules = (
             Rulebook(catalog, self.active_index, per_click + per_impression > 0) if catalog.with_rules else None
         )
-        self.evidence = Evidence(ledger, keys, catalog.features[indexes], *_relative_values(per_click, per_impression))
+        values = _relative_values(per_click, per_impression)
+        self.evidence = Evidence(ledger, keys, catalog.features[indexes], *values, ad_ids=catalog.ids[indexes])
         self.placement_lifts = PlacementLifts(ledger.context, keys)
         # A placement lifts all click rates alike, so it changes the ranking only against a price per impression.
         self.placement_matters = bool(per_click.any() and per_impression.any())
@@ -128,7 +133,8 @@ class Selector:
     def choice_set(self, requests: Requests, features: Ragged, held_back: HeldBack | None = None) -> ChoiceSet:
         """Work out what each request may be shown, and how likely each ad is. The model must have been fitted."""
         eligibility = self._active.eligibility(requests, held_back)
-        return ChoiceSet(self._active.columns, features, eligibility, self._floor, self._blocks(eligibility, features))
+        blocks = self._blocks(eligibility, features, _values_of(requests) if self._policy.reads_requests else None)
+        return ChoiceSet(self._active.columns, features, eligibility, self._floor, blocks)
 
     def draw(self, requests: Requests, features: Ragged, held_back: HeldBack | None = None) -> DecisionRows:
         """Draw an ad for each request. Nothing is counted yet, so a caller may discard draws."""
@@ -165,39 +171,49 @@ class Selector:
     def _uses_placement(self) -> bool:
         return self._active.placement_matters and "placement_lifts" in self._model
 
-    def _blocks(self, eligibility: Eligibility, features: Ragged) -> Iterator[Probabilities]:
+    def _blocks(
+        self, eligibility: Eligibility, features: Ragged, values: RequestValues | None
+    ) -> Iterator[Probabilities]:
         """Yield the probabilities for all requests, a bounded number of groups at a time."""
         features_used = _ALL_FEATURES if self._policy.contextual else int(self._uses_placement)
         group, first = group_alike(eligibility, *features, features_used)
+        if values:  # Requests with the same features may still differ in their values, so each is its own group.
+            group = first = np.arange(len(group), dtype=group.dtype)
         width = min(self._active.evidence.ads, self._policy.shortlist)
         if len(eligibility.candidates):
             listed = int(np.diff(eligibility.candidate_offsets).max())
             width = listed if eligibility.restricted.all() else max(width, listed)
         step = max(1, _MOST_ENTRIES // max(1, width))
         if len(first) <= step:
-            yield Probabilities(np.arange(len(group)), group, *self._group_columns(first, eligibility, features))
+            columns = self._group_columns(first, eligibility, features, values)
+            yield Probabilities(np.arange(len(group)), group, *columns)
             return
         parts = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group // step))[:-1])
         for start, rows in zip(range(0, len(first), step), parts, strict=True):
-            columns = self._group_columns(first[start : start + step], eligibility, features)
+            columns = self._group_columns(first[start : start + step], eligibility, features, values)
             yield Probabilities(rows, group[rows] - start, *columns)
 
-    def _group_columns(self, examples: Array, eligibility: Eligibility, features: Ragged) -> tuple[Array, ...]:
+    def _group_columns(
+        self, examples: Array, eligibility: Eligibility, features: Ragged, values: RequestValues | None
+    ) -> tuple[Array, ...]:
         """Return the fields of Probabilities that have a row for each group, given one request of each group."""
         ads, count, eligible = shortlists(eligibility, examples, self._model["shortlist_order"], self._policy.shortlist)
         if np.count_nonzero(count) == len(count) > 0:
-            wanted = self._ask_policy(ads, count, examples, features)
+            wanted = self._ask_policy(ads, count, examples, features, values)
         else:
             wanted = np.zeros(ads.shape)
             if len(served := np.flatnonzero(count)):
-                wanted[served] = self._ask_policy(ads[served], count[served], examples[served], features)
+                wanted[served] = self._ask_policy(ads[served], count[served], examples[served], features, values)
         return ads, count, eligible, *apply_floor(wanted, count, self._floor)
 
-    def _ask_policy(self, ads: Array, count: Array, examples: Array, features: Ragged) -> Array:
+    def _ask_policy(
+        self, ads: Array, count: Array, examples: Array, features: Ragged, values: RequestValues | None
+    ) -> Array:
         policy, evidence = self._policy, self._active.evidence
         context = features.padded(examples) if policy.contextual else np.empty((len(examples), 0), np.uint32)
         lifts = np.ones(len(examples))
         if self._uses_placement:
             lifts = lifts_at(self._model, features.values[features.offsets[examples]])
-        groups = Groups(ads, count, context, evidence.per_click, evidence.per_impression, lifts)
+        own = values.take(examples) if values else None
+        groups = Groups(ads, count, context, evidence.per_click, evidence.per_impression, lifts, own)
         return np.ascontiguousarray(policy.probabilities(self._model, evidence, groups), np.float64)

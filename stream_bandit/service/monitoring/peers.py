@@ -11,7 +11,7 @@ from typing import Any
 
 from stream_bandit.engine import Options
 from stream_bandit.kafka.broker import TopicOffsets
-from stream_bandit.policies import parse_policy
+from stream_bandit.policies import load_policy, policy_text
 from stream_bandit.service.monitoring.alarms import Verdict
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, StoreUnavailable
@@ -45,11 +45,9 @@ _MATCH_COUNTS = {"all_matched": ("clicks", "duplicate_clicks", "late_clicks"), "
 
 def settings_to_store(settings: Settings) -> dict[str, Any]:
     """Write the settings so that two workers which behave alike have equal values, however they were spelled."""
-    policy = parse_policy(settings.policy)
-    parameters = ",".join(f"{name}={value}" for name, value in policy.model_dump(exclude_defaults=True).items())
     return {
         **settings.model_dump(include=_STORED),
-        "policy": f"{policy.name}:{parameters}" if parameters else policy.name,
+        "policy": policy_text(load_policy(settings.policy)),
         "topics": {role: topic for role, topic in sorted(settings.topics.items()) if topic != settings.prefix + role},
         "registry": bool(settings.registry),  # Its URL may hold a password.
         "isolation.level": settings.kafka.get("isolation.level", "read_committed"),
