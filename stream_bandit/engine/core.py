@@ -109,7 +109,7 @@ class Core:
         window_ms, calendar, totals = round(options.window_s * 1000), Calendar(options.timezone), Counts()
         self._calendar, self._counts = calendar, (counts := totals.values)
         self._time = time = EventTime(window_ms, follows_requests=not self._is_worker)
-        self._catalog = catalog = Catalog()
+        self._catalog = catalog = Catalog(calendar)
         self._ledger = ledger = Ledger()
         self._encoder, self._schedule = FeatureEncoder(), FitSchedule(window_ms)
 

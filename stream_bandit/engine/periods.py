@@ -4,7 +4,7 @@ A day is numbered by its date's ordinal in the deployment's time zone, and is 23
 """
 
 from collections import Counter
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -17,7 +17,7 @@ from stream_bandit.evidence import Ledger, Tally
 HOUR_MS = 3_600_000
 DAY_MS = 24 * HOUR_MS
 YEAR_9000 = 221_845_392_000_000
-_QUARTER_HOUR_MS = 900_000  # Every zone's midnight falls on a quarter hour.
+QUARTER_HOUR_MS = 900_000  # Every zone's midnights and clock changes fall on a quarter hour.
 _FIRST_DAY = date(1970, 1, 1).toordinal()
 _FORGOTTEN_DAYS = "limits@forgotten"  # This tally is keyed by each day whose spend is no longer known.
 
@@ -42,12 +42,18 @@ class Hour(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _hour_of(quarter: int, zone: ZoneInfo) -> Hour:
-    moment = min(max(quarter * _QUARTER_HOUR_MS, 0), YEAR_9000)
+    moment = min(max(quarter * QUARTER_HOUR_MS, 0), YEAR_9000)
     day = datetime.fromtimestamp(moment // 1000, zone).toordinal()
     midnights = (datetime.combine(date.fromordinal(day + later), time(), zone) for later in range(2))
     day_start, day_end = (int(midnight.timestamp()) * 1000 for midnight in midnights)
     start = moment - (moment - day_start) % HOUR_MS
     return Hour(start, min(start + HOUR_MS, day_end), day, day_start, day_end)
+
+
+@lru_cache(maxsize=1024)
+def _offset_ms(quarter: int, zone: ZoneInfo) -> int:
+    moment = datetime.fromtimestamp(min(max(quarter * QUARTER_HOUR_MS, 0), YEAR_9000) // 1000, zone)
+    return (moment.utcoffset() or timedelta()) // timedelta(milliseconds=1)
 
 
 @kernel
@@ -60,17 +66,26 @@ class Calendar:
         self._zone = ZoneInfo(zone)
 
     def hour_at(self, time_ms: int) -> Hour:
-        return _hour_of(time_ms // _QUARTER_HOUR_MS, self._zone)
+        return _hour_of(time_ms // QUARTER_HOUR_MS, self._zone)
 
     def day_at(self, time_ms: int) -> int:
         return self.hour_at(time_ms).day
+
+    def wall_clock(self, times: Array) -> Array:
+        """Return what the zone's clocks show at these times, in milliseconds since they showed 1 January 1970."""
+        earliest, latest = _extremes(times)
+        if earliest // QUARTER_HOUR_MS == latest // QUARTER_HOUR_MS:
+            return times + _offset_ms(earliest // QUARTER_HOUR_MS, self._zone)
+        quarters, quarter = np.unique(times // QUARTER_HOUR_MS, return_inverse=True)
+        shown: Array = times + np.array([_offset_ms(number, self._zone) for number in quarters.tolist()])[quarter]
+        return shown
 
     def split_by_hour(self, times: Array) -> list[tuple[Hour, Array]]:
         """Return each hour among these times, with the rows that fall in it."""
         earliest, latest = _extremes(times)
         if latest < (hour := self.hour_at(earliest)).end:
             return [(hour, np.arange(len(times)))]
-        quarters, quarter = np.unique(times // _QUARTER_HOUR_MS, return_inverse=True)
+        quarters, quarter = np.unique(times // QUARTER_HOUR_MS, return_inverse=True)
         starts = np.array([_hour_of(number, self._zone).start for number in quarters.tolist()])[quarter]
         return [(self.hour_at(start), np.flatnonzero(starts == start)) for start in np.unique(starts).tolist()]
 

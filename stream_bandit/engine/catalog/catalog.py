@@ -13,6 +13,7 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.catalog.ad import Ad, parse_ad
 from stream_bandit.engine.catalog.prices import Prices
 from stream_bandit.engine.catalog.rule_columns import RuleColumns
+from stream_bandit.engine.periods import Calendar
 from stream_bandit.engine.state import State, Table
 from stream_bandit.errors import InvalidInput
 from stream_bandit.evidence import feature_of
@@ -38,11 +39,11 @@ class Numbering(NamedTuple):
 class Catalog:
     scope: Final = "snapshot_only"
 
-    def __init__(self) -> None:
+    def __init__(self, calendar: Calendar) -> None:
         self.index = KeyIndex()  # From an ad's key to its ad index.
         self.ads: dict[str, Ad] = {}
         self.with_rules: set[str] = set()
-        self.rules = RuleColumns()
+        self.rules = RuleColumns(calendar)
         self.prices = Prices()
         self.version = 0
         # These are by ad index. Each has a spare last row, so that index -1 reads as no ad.

@@ -9,6 +9,8 @@ from stream_bandit.columns.kernel import Array, kernel, resized
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine.catalog.ad import Ad
 from stream_bandit.engine.catalog.prices import NANOS
+from stream_bandit.engine.catalog.schedules import Schedules
+from stream_bandit.engine.periods import Calendar
 
 LIMIT_FIELDS = ("max_impressions", "total_budget_micros", "daily_budget_micros")
 PLACEMENT = "\0placement"  # The name under which `placements` is matched like a targeting key.
@@ -36,9 +38,10 @@ def conditions_of(ad: Ad) -> dict[str, list[str]]:
 class RuleColumns:
     """An ad that was never set, or was cleared, has no restriction."""
 
-    def __init__(self) -> None:
+    def __init__(self, calendar: Calendar) -> None:
         self.limits = np.zeros((0, len(LIMIT_FIELDS)))  # In impressions and nanos. Infinity is no limit.
         self.flights = np.zeros((0, 2), np.int64)
+        self.schedules = Schedules(calendar)
         self.priority = np.zeros(0, np.int32)
         self.goal = np.zeros(0)  # In impressions. 0 is no goal.
         self.condition_count = np.zeros(0, np.int8)
@@ -60,6 +63,7 @@ class RuleColumns:
         self.limits, self.flights = self.limits[rows], self.flights[rows]
         self.priority, self.goal = self.priority[rows], self.goal[rows]
         self.condition_count, self._is_ordered = self.condition_count[rows], self._is_ordered[rows]
+        self.schedules.renumber(new_index)
         old_pairs, self.pairs = self.pairs, KeyIndex()
         self.listed_pairs = self.pairs.add(old_pairs.keys[self.listed_pairs]).astype(np.int32)
         self.listing_ads = new_index[self.listing_ads].astype(np.int32)
@@ -70,6 +74,7 @@ class RuleColumns:
         had_conditions = self.condition_count[indexes].any()
         self.limits[indexes], self.flights[indexes], self.condition_count[indexes] = np.inf, (-ALWAYS, ALWAYS), 0
         self.priority[indexes], self.goal[indexes] = 0, 0
+        self.schedules.remove(indexes)
         if had_conditions:
             kept = (self.condition_count > 0)[self.listing_ads]
             self.listed_pairs, self.listing_ads = self.listed_pairs[kept], self.listing_ads[kept]
@@ -80,6 +85,7 @@ class RuleColumns:
         self.limits[indexes] = np.fmin(limits * _UNITS, np.inf)
         self.flights[indexes, 0] = [-ALWAYS if ad.starts_at is None else ad.starts_at for ad in ads]
         self.flights[indexes, 1] = [ALWAYS if ad.ends_at is None else ad.ends_at for ad in ads]
+        self.schedules.add(indexes, [ad.schedule for ad in ads])
         self.priority[indexes] = [ad.priority for ad in ads]
         self.goal[indexes] = [ad.impression_goal or 0 for ad in ads]
         self._set_conditions(indexes, [conditions_of(ad) for ad in ads])
