@@ -1,6 +1,7 @@
 """Every setting, once: the flags, the variables and the keys of the TOML file all come from this model."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -8,11 +9,12 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_v
 
 from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
-from stream_bandit.policies import check_policy_text
+from stream_bandit.policies import Policy, check_policy_text, load_policy
 
 Role = Literal["catalog", "requests", "decisions", "clicks", "renders", "replies", "dead-letters"]
 DEFAULT_PREFIX = "ads."
 _DAY_S = 86_400
+_load_policy_once = cache(load_policy)
 
 
 def _legal_in_kafka(name: str) -> str:
@@ -77,6 +79,10 @@ class Settings(Options):
     def roles(self) -> list[Role]:
         """Return the roles of the topics in use. An optional topic is switched on by the setting of the same name."""
         return [role for role in get_args(Role) if role not in ("renders", "replies") or getattr(self, role, False)]
+
+    def load_policy(self) -> Policy:
+        """Return the policy. It is made once in a process, because a user's own may be slow to read its model."""
+        return _load_policy_once(self.policy)
 
     def require(self, *names: str) -> None:
         """Raise an error that says how to give the first of these settings that is empty."""

@@ -19,13 +19,14 @@ from stream_bandit.cli.options import (
 from stream_bandit.cli.output import AsJson, print_json, print_line, print_table, warn
 from stream_bandit.cli.settings import with_settings
 from stream_bandit.engine import refuse_faults, requests_from
+from stream_bandit.policies import describes, is_built_in
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 from stream_bandit.store.workers import disagreements
 from stream_bandit.timing import SystemClock
 
 
-@with_settings("database")
+@with_settings("database", "policy")
 def why(
     settings: Settings,
     placement: Placement = "default",
@@ -59,8 +60,12 @@ def why(
     refuse_faults(request)
     with closing(Store(settings.database, settings.prefix)) as store:
         store.check()
-        ads, used = explain_sample(store, request)
+        ads, used = explain_sample(store, request, settings.load_policy())
         differing = disagreements(store.running_workers(now_ms))
+    if describes(used.policy, settings.load_policy()):
+        used = used.model_copy(update={"policy": settings.policy})  # The two may differ in spelling.
+    elif not is_built_in(used.policy):
+        warn(f"The workers run {used.policy!r}, which is not built in. For its probabilities, name it with --policy.")
     for name, value in used.model_dump(exclude={"seed"}).items():
         if name in differing:
             warn(f"The workers differ in {name}. This uses {value}, as the newest checkpoint does.")
@@ -78,4 +83,5 @@ def _row(ad: dict[str, Any]) -> tuple[str, ...]:
     if ad["excluded_by"]:
         return ad["ad_id"], ad["excluded_by"], "", "", ""
     value = "no bid" if ad["value_micros"] is None else f"{ad['value_micros']:,.1f}"
-    return ad["ad_id"], "", f"{ad['rate']:.2%}", value, f"{ad['probability']:.2%}"
+    probability = "unknown" if ad["probability"] is None else f"{ad['probability']:.2%}"
+    return ad["ad_id"], "", f"{ad['rate']:.2%}", value, probability

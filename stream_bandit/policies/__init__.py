@@ -1,6 +1,7 @@
 """The policies, one a file, behind one protocol and one registry, and the loading of users' own."""
 
 from stream_bandit.policies.base import Model, Policy
+from stream_bandit.policies.guarded import with_fallback
 from stream_bandit.policies.loading import (
     PolicyLike,
     check_policy_text,
@@ -23,4 +24,5 @@ __all__ = [
     "load_policy",
     "parse_policy",
     "policy_text",
+    "with_fallback",
 ]

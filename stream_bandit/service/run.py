@@ -8,10 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from stream_bandit import Engine
+from stream_bandit.engine import Engine
 from stream_bandit.kafka.client import KafkaBroker
 from stream_bandit.kafka.topics import check_topics
 from stream_bandit.logs import log
+from stream_bandit.policies import Policy
 from stream_bandit.service.monitoring.endpoints import Endpoints
 from stream_bandit.service.partitioners import partitions_for
 from stream_bandit.service.worker import Worker
@@ -56,13 +57,18 @@ def serve(settings: Settings, stop: threading.Event) -> None:
 def warm_up(settings: Settings, rules: bool = True) -> None:
     """Compile the numeric loops before taking shards. On a first start that takes longer than requests can wait."""
     partitions_for("murmur2", pa.array([b"someone"]), 2)
-    _exercise(settings, _PLAIN_AD)
-    if rules:
-        _exercise(settings, _RULED_AD, user_id="someone", numbers={"age": 1.0}, exclude=["c"])
+    policy = settings.load_policy()
+    try:
+        _exercise(policy, _PLAIN_AD)
+        if rules:
+            _exercise(policy, _RULED_AD, user_id="someone", numbers={"age": 1.0}, exclude=["c"])
+    except Exception as error:
+        error.add_note("This was a trial on made-up ads and requests, which any policy must be able to serve.")
+        raise
 
 
-def _exercise(settings: Settings, ad: dict[str, Any], **request: Any) -> None:
-    engine = Engine(settings.policy, window_s=1, seed=0)
+def _exercise(policy: Policy, ad: dict[str, Any], **request: Any) -> None:
+    engine = Engine(policy, window_s=1, seed=0)
     engine.upsert_ads({**ad, "ad_id": ad_id} for ad_id in "abc")
     for round_ in range(3):
         ids = [f"{round_}-{number}" for number in range(8)]

@@ -13,7 +13,7 @@ from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import BEFORE_TIME, EVENT_KINDS, Core, EventKind, Options
 from stream_bandit.kafka.broker import Messages, TopicOffsets
 from stream_bandit.kafka.feed import Feed
-from stream_bandit.policies import load_policy
+from stream_bandit.policies import with_fallback
 from stream_bandit.service.catalog import CatalogFeed
 from stream_bandit.service.context import WorkerContext
 from stream_bandit.service.events import EventFeed, role_of
@@ -45,7 +45,7 @@ class Session:
         self.context, self._owner = context, owner
         self.server = server  # Leases are stamped with this identity of the database server.
         options = {name: getattr(settings, name) for name in Options.model_fields}
-        policy = load_policy(settings.policy)
+        policy = with_fallback(settings.load_policy(), context.monitor.policy_failed)
         self.core = core = Core(Options(**{**options, "seed": seed}), self._is_first_delivery, policy=policy)
         self.metrics = core.metrics()
         self.counts: Counter[str] = Counter()  # What the engine does not count, such as dead letters.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stream_bandit import Engine, InvalidInput
+from stream_bandit import Engine, InvalidInput, check_policy
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Evidence, Groups, Ledger
 from stream_bandit.policies import POLICIES, parse_policy
 
@@ -31,58 +31,23 @@ def serve(engine, step, rates, size=500, **columns):
     return ads, out.propensity
 
 
-@pytest.mark.parametrize("policy", LEARNERS)
-@pytest.mark.parametrize(("best", "size"), [(0.05, 500), (0.002, 8000)])
-def test_finds_the_best_ad_at_real_click_rates(policy, best, size):
-    # UCB1's bonus is made for rewards near 1, and is scaled to match.
-    engine = engine_with(f"ucb1:c={best**0.5}" if policy == "ucb1" else policy, 4)
+@pytest.mark.parametrize("policy", ALL)
+def test_passes_the_checks_that_users_run_on_their_own(policy):
+    check_policy(policy, learns=policy in LEARNERS and policy != "ucb1")
 
-    shown = [serve(engine, step, best * np.array([0.3, 0.3, 1, 0.3]), size)[0] for step in range(30)]
+
+def test_ucb1_learns_once_its_bonus_is_scaled_to_the_click_rate():
+    check_policy(f"ucb1:c={0.05**0.5}", learns=True)
+
+
+@pytest.mark.parametrize("policy", LEARNERS)
+def test_finds_the_best_ad_at_a_very_low_click_rate(policy):
+    # UCB1's bonus is made for rewards near 1, and is scaled to match.
+    engine = engine_with(f"ucb1:c={0.002**0.5}" if policy == "ucb1" else policy, 4)
+
+    shown = [serve(engine, step, 0.002 * np.array([0.3, 0.3, 1, 0.3]), 8000)[0] for step in range(30)]
 
     assert np.mean(np.concatenate(shown[-5:]) == 2) > 0.7
-
-
-@pytest.mark.parametrize("policy", ALL)
-def test_ads_are_drawn_with_the_logged_propensity(policy):
-    engine = engine_with(policy, 5, floor=0.05)
-    for step in range(3):
-        serve(engine, step, np.full(5, 0.05))
-
-    ads, propensity = serve(engine, 3, np.zeros(5), size=20_000)
-
-    for ad in range(5):
-        [logged] = np.unique(propensity[ads == ad])
-        assert np.mean(ads == ad) == pytest.approx(logged, abs=4.5 * np.sqrt(logged / 20_000))
-
-
-@pytest.mark.parametrize("policy", ALL)
-def test_a_restored_engine_goes_on_exactly_as_the_original(policy):
-    original, columns = engine_with(policy, 6), {"context": {"geo": np.arange(500) % 3}}
-    rates = np.linspace(0.02, 0.1, 6)
-    for step in range(6):
-        serve(original, step, rates, **columns)
-
-    restored = Engine.restore(original.snapshot())
-
-    for step in range(6, 12):
-        np.testing.assert_array_equal(serve(restored, step, rates, **columns), serve(original, step, rates, **columns))
-    assert restored.snapshot() == original.snapshot()
-
-
-@pytest.mark.parametrize("policy", ALL)
-def test_copes_with_odd_features_and_a_changing_catalog(policy):
-    engine, rng = engine_with(policy, 1, floor=0), np.random.default_rng(0)
-    for step in range(12):
-        engine.upsert_ads([{"ad_id": str(step + 1), "features": {f"new{step % 3}": "x"}}])
-        engine.remove_ads([str(step - 3)])
-        context = [{}, {"geo": ""}, {"geo": "de", f"unseen{step}": "1"}, {"id": str(rng.random())}] * 25
-        numbers = {"x": rng.choice([0, -1e300, 1e-300, 7], 100)}
-
-        # Every impression is clicked at first, and later none.
-        ads, propensity = serve(engine, step, np.full(20, step < 6), 100, context=context, numbers=numbers)
-
-        assert set(ads) <= set(range(step - 2, step + 2))
-        assert ((propensity > 0) & (propensity <= 1)).all()
 
 
 @pytest.mark.parametrize("policy", sorted(set(LEARNERS) - {"thompson", "bootstrap"}))

@@ -119,6 +119,10 @@ ADVICE = {
         "A rollback or a warm start was among the commits that the database lost.",
         "Run it again. The detail says which it was.",
     ),
+    "policy_failing": (
+        "Your own policy raises errors or returns what is not a probability, so those requests get even rotation.",
+        "The policy_failed events in this log have the traceback. Fix the policy, and test it with check_policy.",
+    ),
     "recovery_slow": (
         "The worker is still recovering its shards, and their requests wait.",
         "Let it finish: a restart begins the recovery again. Recoveries are short while checkpoints succeed.",
@@ -322,6 +326,7 @@ PARTS = {
     "partitions": _Part("partitions_unavailable", stops_serving=True),
     "rewind": _Part("database_rewound"),
     "model_change": _Part("model_change_lost", ends_after_s=3600),
+    "policy": _Part("policy_failing", ends_after_s=30),
     "recovery": _Part("recovery_slow", normal_for_s=30),
     "rebuild": _Part("rebuilding_state"),
     "decisions": _Part("decisions_refused", stops_serving=True, ends_after_s=30),

@@ -106,6 +106,12 @@ class Monitor:
         if self._is_first("no reply"):
             log.warning("reply_not_sent", requests=requests, cause=cause)
 
+    def policy_failed(self, error: Exception) -> None:
+        """Report an error in the user's own policy, and log its traceback if it is the first since the last summary."""
+        self.failing("policy", f"{type(error).__name__}: {error}")
+        if self._is_first("policy failed"):
+            log.error("policy_failed", exc_info=error)
+
     def checkpointed(self) -> None:
         self._checkpointed_at = self._clock.elapsed_ms()
         self.working("database")

@@ -11,7 +11,7 @@ from typing import Any
 
 from stream_bandit.engine import Options
 from stream_bandit.kafka.broker import TopicOffsets
-from stream_bandit.policies import load_policy, policy_text
+from stream_bandit.policies import policy_text
 from stream_bandit.service.monitoring.alarms import Verdict
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store, StoreUnavailable
@@ -47,7 +47,7 @@ def settings_to_store(settings: Settings) -> dict[str, Any]:
     """Write the settings so that two workers which behave alike have equal values, however they were spelled."""
     return {
         **settings.model_dump(include=_STORED),
-        "policy": policy_text(load_policy(settings.policy)),
+        "policy": policy_text(settings.load_policy()),
         "topics": {role: topic for role, topic in sorted(settings.topics.items()) if topic != settings.prefix + role},
         "registry": bool(settings.registry),  # Its URL may hold a password.
         "isolation.level": settings.kafka.get("isolation.level", "read_committed"),
