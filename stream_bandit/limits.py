@@ -7,6 +7,7 @@ MAX_ORDINARY_BATCH_BYTES = 4 * 1024 * 1024  # Larger Kafka batches are fetched o
 MAX_ID_BYTES = 256
 MAX_AHEAD_MS = 86_400_000  # How far a record's time may be ahead of the worker's clock.
 MAX_FEATURES = 64  # Of each kind: a request's context, its numbers, an ad's features.
+MAX_TAG_VALUES = 1000  # In one request, over all its keys.
 MAX_CANDIDATES = 10_000  # Also bounds `exclude`.
 MAX_ADS = 1_000_000
 MAX_OPEN_IMPRESSIONS = 200_000_000  # About 12 GB before features. Add workers well before this.

@@ -1,5 +1,6 @@
 """The options that several commands share: times, and those that describe a log or a request."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,7 +34,9 @@ End = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Use only 
 
 Placement = Annotated[str, typer.Option(help="Where the ad would be shown.")]
 UserId = Annotated[str | None, typer.Option(help="Who would see it.")]
-Context = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeatable.")]
+Context = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="A feature. Repeat a name to give it several values.")
+]
 Numbers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A quantity. Repeatable.")]
 Candidates = Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose among these. Repeatable.")]
 Exclude = Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")]
@@ -95,18 +98,27 @@ def _explaining_time(flag: str, text: str, fault: str = "is not a time") -> Iter
         raise InvalidInput(f"{flag}: {text!r} {fault}. Write 2025-07-01T09:30:00Z, or 15m for so long ago.") from None
 
 
-def parse_pairs(name: str, items: Iterable[str]) -> dict[str, str]:
+def parse_pairs(name: str, items: Iterable[str]) -> list[tuple[str, str]]:
     """Return the NAME=VALUE entries of the flag or setting called `name`."""
     pairs = [item.partition("=") for item in items]
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InvalidInput(f"Write each entry of {name} as NAME=VALUE.")
-    return {key.strip(): value for key, _, value in pairs}
+    return [(key.strip(), value) for key, _, value in pairs]
 
 
 def features_of(context: Context, numbers: Numbers) -> dict[str, Any]:
-    """Return a request's `context` and `numbers`, from --context and --number."""
+    """Return a request's `context`, `tags` and `numbers`. A name that --context gives several values is a tag."""
+    values, given = defaultdict(list), parse_pairs("--number", numbers or ())
+    for name, value in dict.fromkeys(parse_pairs("--context", context or ())):
+        values[name].append(value)
+    if repeated := [name for name, count in Counter(name for name, _ in given).items() if count > 1]:
+        raise InvalidInput(f"--number gives {repeated[0]} more than once. A number has one value.")
     try:
-        quantities = TypeAdapter(dict[str, float]).validate_python(parse_pairs("--number", numbers or ()))
+        quantities = TypeAdapter(dict[str, float]).validate_python(dict(given))
     except ValidationError as error:
         raise InvalidInput(f"--number: {explain(error)}") from None
-    return {"context": parse_pairs("--context", context or ()), "numbers": quantities}
+    return {
+        "context": {name: own[0] for name, own in values.items() if len(own) == 1},
+        "tags": {name: own for name, own in values.items() if len(own) > 1},
+        "numbers": quantities,
+    }

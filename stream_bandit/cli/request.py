@@ -53,7 +53,8 @@ def request(
         now_ms, deadline = SystemClock().now_ms(), time.monotonic() + timeout_s
         # The request expires with the timeout, so that a worker started later shows no ad for it.
         record: dict[str, Any] = {**fields, "time": now_ms, "expires_at": now_ms + timeout_s * 1000}
-        publisher.send("requests", codec.encode_record("request", record), user_id or request_id)
+        key = user_id if user_id and user_id.strip() else request_id
+        publisher.send("requests", codec.encode_record("request", record), key)
         publisher.flush()
         while time.monotonic() < deadline:
             messages = decisions.poll()

@@ -114,7 +114,7 @@ def _flag(name: str, shown: bool) -> Any:
 def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
     """Merge the flags, the variables and the file. A table such as `kafka` takes entries from all three."""
     given: dict[str, Any] = {
-        name: parse_pairs(name, value) if name in TABLES else value for name, value in flags.items()
+        name: dict(parse_pairs(name, value)) if name in TABLES else value for name, value in flags.items()
     }
     _check_variable_names()
     try:

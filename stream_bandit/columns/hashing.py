@@ -10,6 +10,8 @@ import pyarrow as pa
 from stream_bandit.columns.kernel import Array, kernel
 
 MISSING = np.uint64(0)  # the key of a null; no text hashes to it
+# Each character that `str.strip` removes, as its UTF-8 bytes read as one number.
+_SPACES = np.array([int.from_bytes(chr(code).encode()) for code in range(0x3001) if chr(code).isspace()], np.uint64)
 
 
 @kernel
@@ -35,6 +37,20 @@ def _read_word(data: Array, start: int, size: int) -> np.uint64:
 
 
 @kernel
+def _is_blank(data: Array, start: int, end: int) -> bool:
+    """Whether these bytes of UTF-8 hold nothing but white space."""
+    while start < end:
+        size = 1 if data[start] < 0x80 else 2 if data[start] < 0xE0 else 3
+        character, is_space = _read_word(data, start, min(size, end - start)), False
+        for space in _SPACES:
+            is_space |= character == space
+        if not is_space:
+            return False
+        start += size
+    return True
+
+
+@kernel
 def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
     """Return the key and the length of each slice of the bytes, leaving out its first `skip` bytes."""
     keys = np.empty(len(offsets) - 1, np.uint64)
@@ -47,12 +63,13 @@ def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
             word = _read_word(data, chunk, 8) if chunk + 8 <= end else _read_word(data, chunk, end - chunk)
             state = mix(state ^ word)
         keys[row] = max(state, np.uint64(1))
-        sizes[row] = end - start
+        may_be_blank = start < end and not 0x20 < data[start] < 0x80
+        sizes[row] = 0 if may_be_blank and _is_blank(data, start, end) else end - start
     return keys, sizes
 
 
 def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
-    """Return each string's uint64 key (MISSING for a null) and its length in bytes."""
+    """Return each string's uint64 key (MISSING for a null) and its length in bytes (0 if it is blank)."""
     if not len(text):
         return np.empty(0, np.uint64), np.empty(0, np.int32)
     _, offset_buffer, data_buffer = text.buffers()
@@ -63,7 +80,8 @@ def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
     data.setflags(write=False)
     keys, sizes = _hash_slices(offsets, 0, data)
     if text.null_count:
-        keys[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
+        is_null = text.is_null().to_numpy(zero_copy_only=False)
+        keys[is_null], sizes[is_null] = MISSING, 0
     return keys, sizes
 
 
@@ -86,6 +104,13 @@ def keys_of(text: pa.StringArray | Sequence[str | None]) -> Array:
     if isinstance(text, list) and (hashed := keys_and_sizes_of_list(text)):
         return hashed[0]
     return keys_and_sizes(text if isinstance(text, pa.Array) else pa.array(text, pa.string()))[0]
+
+
+def id_keys(keys: Array, sizes: Array) -> Array:
+    """Return the keys of ids, given `keys_and_sizes`. A blank id is no id, so its key is MISSING."""
+    if np.count_nonzero(sizes) < len(sizes):
+        keys[sizes == 0] = MISSING
+    return keys
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import REASON_NAMES
+from stream_bandit.engine.batches import REASON_NAMES, Offer
 from stream_bandit.engine.catalog.ad import parse_new_ad
 from stream_bandit.engine.core import DEFAULT_FLOOR, DEFAULT_WINDOW_S, Core, Options
 from stream_bandit.engine.event_time import Watermarks
@@ -27,9 +27,10 @@ class Decisions:
     ad_id: Array  # None where there is no ad.
     propensity: Array  # The probability with which that ad was drawn, or 0 where there is no ad.
     reason: Array  # "policy", "floor", "retry", "no_eligible_ad" or "stale"
-    campaign_id: Array  # These three are the ad's when it was chosen, and None where it has none.
+    campaign_id: Array  # These four are the ad's when it was chosen, and None where it has none.
     pricing: Array
     bid_micros: Array
+    advertiser_id: Array
 
     def __len__(self) -> int:
         return len(self.ad_id)
@@ -83,14 +84,15 @@ class Engine:
         placement: Any = None,
         user_id: Any = None,
         context: Any = None,
+        tags: Any = None,
         numbers: Any = None,
         candidates: Any = None,
         exclude: Any = None,
         expires_at: Any = None,
     ) -> Decisions:
-        """Choose an ad for each request. `context` and `numbers` are a dict of columns or a column of dicts."""
+        """Choose an ad for each request. `context`, `tags` and `numbers` are a dict of columns or a column of dicts."""
         requests = requests_from(
-            request_id, time, placement, user_id, context, numbers, candidates, exclude, expires_at
+            request_id, time, placement, user_id, context, numbers, candidates, exclude, expires_at, tags
         )
         refuse_faults(requests)
         decided = self._core.decide(requests)
@@ -98,7 +100,7 @@ class Engine:
             offers, places = decided.distinct_offers()
             prices = [np.array(column, object)[places] for column in zip(*offers, strict=True)]
         else:
-            prices = [np.empty(len(decided.ad), object) for _ in range(3)]  # An empty object array holds None.
+            prices = [np.empty(len(decided.ad), object) for _ in Offer._fields]  # An empty object array holds None.
         return Decisions(decided.ad_id, decided.propensity, REASON_NAMES.take(decided.reason), *prices)
 
     def observe_clicks(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:

@@ -29,11 +29,12 @@ REASON_NAMES = np.array([reason.name for reason in Reason], object)
 
 
 class Offer(NamedTuple):
-    """The fields of an ad that say what an impression costs and which campaign pays."""
+    """The fields of an ad that say what an impression costs and who pays."""
 
     campaign_id: str | None = None
     pricing: str | None = None
     bid_micros: int | None = None
+    advertiser_id: str | None = None
 
 
 class Offers(Protocol):
@@ -104,7 +105,7 @@ def _extremes(id_bytes: Array, time: Array) -> tuple[int, int, int, int]:
 @dataclass
 class _Batch:
     key: Array  # The hash of the request id.
-    id_bytes: Array  # The length of the request id.
+    id_bytes: Array  # The length of the request id, or 0 if it is blank.
     time: Array
 
     def __len__(self) -> int:
@@ -137,12 +138,15 @@ class Requests(_Batch):
     restricted: Array  # Whether `candidates` applies. If so, an empty list allows no ad.
     candidates: Ragged
     exclude: Ragged
+    tag_names: Ragged  # A name comes once for each of its values, and those are next to each other.
+    tag_values: Ragged  # MISSING where a value is null or blank.
 
     def faults(self) -> Iterator[tuple[Array, str]]:
         yield from super().faults()
         for name, column, most in (
             ("context", self.context_names, limits.MAX_FEATURES),
             ("numbers", self.number_names, limits.MAX_FEATURES),
+            ("tags", self.tag_names, limits.MAX_TAG_VALUES),
             ("candidates", self.candidates, limits.MAX_CANDIDATES),
             ("exclude", self.exclude, limits.MAX_CANDIDATES),
         ):

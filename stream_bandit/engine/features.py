@@ -1,4 +1,4 @@
-"""Reduces a request's placement, context and numbers to a few uint32 features, in bounded memory."""
+"""Reduces a request's placement, context, tags and numbers to a few uint32 features, in bounded memory."""
 
 from typing import Final
 
@@ -18,6 +18,8 @@ _TIMES_TO_ADMIT = 16  # Later values must come up this often among _VOCABULARY u
 _NUMBER_NAMES = 128
 _NUMBER_SAMPLE = 512
 _NUMBER_BINS = (2, 8)  # The coarse split learns quickly, and the fine one follows a curve.
+# A request's other tags serve only for targeting. With these, its count of features still fits in a byte.
+_MOST_TAGS = 32
 _SIZE, _MISSES = range(2)
 
 
@@ -85,19 +87,65 @@ def _rank(name: np.uint64, value: float, names: Array, samples: Array, sizes: Ar
 
 
 @kernel
+def _first_tags(names: Array, values: Array, chosen: Array) -> int:
+    """Fill `chosen` with the features of a request's first tags, and return their count.
+
+    The names take turns, so that one long list does not crowd out the others.
+    """
+    count, turn, is_left = 0, 0, True
+    while is_left:
+        place, is_left = 0, False
+        for at in range(len(names)):
+            place = 0 if at and names[at] != names[at - 1] else place
+            if values[at] == MISSING:
+                continue
+            if place == turn or len(names) <= len(chosen):
+                chosen[count] = feature_of(names[at], values[at])
+                count += 1
+                if count == len(chosen):
+                    return count
+            elif place > turn:
+                is_left = True
+            place += 1
+        turn += 1
+    return count
+
+
+@kernel
+def _add_tags(features: Array, start: int, end: int, tags: Array, vocabulary: tuple[Array, Array, Array, Array]) -> int:
+    """Append the tags to the request's features, which run from `start` to `end`. Returns the new end."""
+    known = vocabulary[0]
+    for tag in tags:
+        feature = int(np.int64(tag))
+        if not known[_bucket(feature, known)]:
+            feature = _admitted(feature, *vocabulary)
+        # Rare values share one feature, and a value may be given twice. Counted twice, it would double its evidence.
+        is_new = True
+        for at in range(start, end):
+            is_new &= features[at] != feature
+        features[end] = feature
+        end += is_new
+    return end
+
+
+@kernel
 def _encode(
     placement_name: np.uint64,
     placement: Array,
     context: tuple[Array, Array, Array],
+    tags: tuple[Array, Array, Array],
     numbers: tuple[Array, Array, Array],
     vocabulary: tuple[Array, Array, Array, Array],
     scales: tuple[Array, Array, Array],
 ) -> tuple[Array, Array]:
     known, per_name, times_seen, counters = vocabulary
     context_offsets, context_names, context_values = context
+    tag_offsets, tag_names, tag_values = tags
     number_offsets, number_names, number_values = numbers
     offsets = np.zeros(len(placement) + 1, np.int64)
-    features = np.empty(len(placement) + len(context_names) + len(_NUMBER_BINS) * len(number_names), np.uint32)
+    most = len(placement) + len(context_names) + len(_NUMBER_BINS) * len(number_names)
+    features = np.empty(most + min(len(tag_names), _MOST_TAGS * len(placement)), np.uint32)
+    chosen_tags = np.empty(_MOST_TAGS, np.uint32)
     end = 0
     for row in range(len(placement)):
         start = end
@@ -111,6 +159,10 @@ def _encode(
             feature = int(np.int64(features[at]))
             if not known[_bucket(feature, known)]:
                 features[at] = _admitted(feature, known, per_name, times_seen, counters)
+        first, last = tag_offsets[row], tag_offsets[row + 1]
+        if first < last:
+            count = _first_tags(tag_names[first:last], tag_values[first:last], chosen_tags)
+            end = _add_tags(features, start, end, chosen_tags[:count], vocabulary)
         for at in range(number_offsets[row], number_offsets[row + 1]):
             name = number_names[at]
             rank = _rank(name, number_values[at], *scales) if name != MISSING else -1.0
@@ -127,7 +179,7 @@ class FeatureEncoder:
     """Features are hashes, so they mean the same on every worker. A row's first feature is its placement.
 
     Values too rare to learn from, such as ids, share one feature. A number becomes its half and its eighth
-    by rank, so neither its scale nor its outliers matter.
+    by rank, so neither its scale nor its outliers matter. A tag is the same feature as a context entry of its value.
     """
 
     scope: Final = "per_worker"
@@ -153,6 +205,7 @@ class FeatureEncoder:
                 placement_name(),
                 requests.placement,
                 (*requests.context_names, requests.context_values.values),
+                (*requests.tag_names, requests.tag_values.values),
                 (*requests.number_names, requests.number_values.values),
                 (state["known"], state["per_name"], state["times_seen"], state["counters"]),
                 (state["number_names"], state["number_samples"], state["number_sizes"]),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.columns.hashing import MISSING, key_of, keys_and_sizes, keys_and_sizes_of_list, keys_of
+from stream_bandit.columns.hashing import MISSING, id_keys, key_of, keys_and_sizes, keys_and_sizes_of_list, keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Events, Requests
@@ -14,6 +14,7 @@ from stream_bandit.errors import InvalidInput
 
 _TEXT, _LONG, _DOUBLE, _MILLIS = pa.string(), pa.int64(), pa.float64(), pa.timestamp("ms")
 _ID_LISTS = pa.list_(_TEXT)
+_TAGS = pa.map_(_TEXT, _ID_LISTS)
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -72,11 +73,12 @@ def _keys_and_sizes(name: str, value: Any, rows: int | None) -> tuple[Array, Arr
 
 
 def _keys(name: str, value: Any, rows: int) -> Array:
+    """Return the keys of a column of ids, with MISSING for one that is null or blank."""
     if value is None or _is_all_null(value, rows):
         return np.zeros(rows, np.uint64)
     if _is_plain_text(value):
-        return _filled(rows, key_of(value), np.uint64)
-    return _spread(_keys_and_sizes(name, value, rows)[0], rows)
+        return _filled(rows, key_of(value) if value.strip() else MISSING, np.uint64)
+    return _spread(id_keys(*_keys_and_sizes(name, value, rows)), rows)
 
 
 def milliseconds(name: str, value: Any, rows: int, missing: int | None = None) -> Array:
@@ -152,7 +154,7 @@ def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
         value = [value]
     first = next(iter(value), "")
     if isinstance(first.as_py() if isinstance(first, pa.Scalar) else first, str | int | np.integer):
-        keys = keys_of(_arrow(name, value, _TEXT, None))
+        keys = id_keys(*keys_and_sizes(_arrow(name, value, _TEXT, None)))
         return np.ones(rows, bool), Ragged(np.arange(rows + 1) * len(keys), np.tile(keys, rows))
     if isinstance(value, np.ndarray):
         value = value.tolist()
@@ -160,7 +162,45 @@ def _id_lists(name: str, value: Any, rows: int) -> tuple[Array, Ragged]:
     lists = _arrow(name, value, None if is_list else _ID_LISTS, rows)
     offsets, span = _offsets_and_span(lists)
     given = lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else np.ones(rows, bool)
-    return given, Ragged(offsets, keys_of(lists.values[span]))
+    return given, Ragged(offsets, id_keys(*keys_and_sizes(lists.values[span])))
+
+
+def _tags(value: Any, rows: int) -> tuple[Ragged, Ragged]:
+    """Return a name and a value for each tag, from a mapping of columns of lists or from a column of mappings."""
+    if value is None or not rows or (isinstance(value, Mapping) and not value):
+        return _no_pairs(rows, np.uint64)
+    if isinstance(value, Mapping):
+        columns = [_id_lists(f"tags[{name!r}]", column, rows)[1] for name, column in value.items()]
+        order = np.concatenate([column.row_of_value for column in columns]).argsort(kind="stable")
+        names = keys_of(list(map(str, value))).repeat([len(column.values) for column in columns])
+        values = np.concatenate([column.values for column in columns])
+        offsets = np.sum([column.offsets for column in columns], axis=0)
+        return Ragged(offsets, names[order]), Ragged(offsets, values[order])
+    if not isinstance(value, pa.Array | pa.ChunkedArray):
+        value = _with_lists_of_text(value)
+    elif pa.types.is_struct(value.type):
+        value = _with_lists_of_text(value.to_pylist())
+    is_ready = isinstance(value, pa.MapArray) and value.type.item_type == _ID_LISTS and value.type.key_type == _TEXT
+    maps = _arrow("tags", value, None if is_ready else _TAGS, rows)
+    entries, span = _offsets_and_span(maps)
+    if span.start == span.stop:
+        return _no_pairs(rows, np.uint64)
+    _, lists = _id_lists("tags", maps.items[span], span.stop - span.start)
+    offsets = lists.offsets[entries]
+    return Ragged(offsets, keys_of(maps.keys[span]).repeat(lists.lengths)), Ragged(offsets, lists.values)
+
+
+def _with_lists_of_text(mappings: Any) -> list[Any]:
+    """Put each lone value in a list, since Arrow would split it into letters, and spell out whole numbers."""
+
+    def listed(values: Any) -> list[Any]:
+        items = values if _is_column(values) else [values]
+        return [str(item) if isinstance(item, int | np.integer) else item for item in items]
+
+    try:
+        return [None if row is None else [(name, listed(own)) for name, own in dict(row).items()] for row in mappings]
+    except (TypeError, ValueError):
+        raise InvalidInput('tags must be a dict such as {"topic": ["golf", "cars"]}, or a column of those.') from None
 
 
 def requests_from(
@@ -173,6 +213,7 @@ def requests_from(
     candidates: Any = None,
     exclude: Any = None,
     expires_at: Any = None,
+    tags: Any = None,
 ) -> Requests:
     """The arguments are the fields of request.avsc. A request that expires before its own time is stale."""
     key, id_bytes = _keys_and_sizes("request_id", request_id, None)
@@ -196,6 +237,7 @@ def requests_from(
         *_pairs("numbers", numbers, _DOUBLE, rows),
         *_id_lists("candidates", candidates, rows),
         _id_lists("exclude", exclude, rows)[1],
+        *_tags(tags, rows),
     )
 
 

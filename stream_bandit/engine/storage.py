@@ -94,11 +94,11 @@ def read_checkpoint(worker_state: bytes, segments: Iterable[bytes], only_key: in
     With `only_key`, just the rows of that one user or request are kept.
     """
     state = from_bytes(worker_state)
-    campaign_ids: set[str] = set()
+    owner_ids: set[str] = set()
     for data in segments:
         for path, value in from_bytes(data).items():
             if not isinstance(value, Table):
-                campaign_ids.update(value)
+                owner_ids.update(value)
                 continue
             [batch] = value
             if only_key is not None and "key" in batch:
@@ -107,7 +107,7 @@ def read_checkpoint(worker_state: bytes, segments: Iterable[bytes], only_key: in
     state |= {path: Table(_in_large_batches(value)) for path, value in state.items() if isinstance(value, Table)}
     if later_flags := state.pop("join/flags", None):
         _add_flags(state.get("join/impressions", ()), concatenate(later_flags))
-    return state | {"catalog/campaign_ids": sorted(campaign_ids)}
+    return state | {"catalog/owner_ids": sorted(owner_ids)}
 
 
 def ad_keys_in(state: State) -> Array:

@@ -38,6 +38,8 @@ def _tables(arrays: Arrays) -> State:
             if "flags" in batch:
                 batch["flags"] |= np.where(batch["flags"] & AWAITS_RENDER, 0, RENDERED).astype(np.uint8)
                 batch["slot"] = np.zeros(len(batch["key"]), np.uint8)
+            if "campaign" in batch:
+                batch["advertiser"] = np.zeros_like(batch["campaign"])
             state[path] = Table([batch])
     return state
 
@@ -82,7 +84,7 @@ def _snapshot(arrays: Arrays, notes: dict[str, Any]) -> State:
         "learner/buffered_tries": newest[impressions["flags"][newest] & AWAITS_RENDER == 0],
         "frequency_log/sweeps": notes["sweeps"],
         **nest(
-            catalog={"ad_ids": notes["ad_ids"], "ads": notes["ads"], "campaign_ids": campaign_ids},
+            catalog={"ad_ids": notes["ad_ids"], "ads": notes["ads"], "owner_ids": campaign_ids},
             ledger=section(arrays, "ledger"),
             counts=notes["counts"],
             selector={"rng": notes["rng"], **nest(model=section(arrays, "model") if notes["model_is_current"] else {})},

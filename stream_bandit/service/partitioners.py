@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stream_bandit.columns.hashing import keys_and_sizes
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.store import Store, StoreUnavailable
 from stream_bandit.timing import BackgroundCall, Clock
@@ -78,15 +79,14 @@ def _partitions(hash_number: int, offsets: Array, data: Array, count: int) -> Ar
 
 
 def ids_to_key_by(records: pa.RecordBatch) -> pa.BinaryArray:
-    """Return each request's user_id, or its request_id if it has no user_id or an empty one."""
+    """Return each request's user_id, or its request_id if it has no user_id or a blank one."""
     ids, users = records["request_id"], records["user_id"]
     if users.null_count < len(users):
-        offsets = _offsets(users)
-        has_text = offsets[1:] > offsets[:-1]
+        sizes = keys_and_sizes(users)[1]
         # Arrow's functions cost tens of microseconds a call, which a batch of one request would notice.
-        if not users.null_count and has_text.all():
+        if sizes.all():
             return users.view(pa.binary())
-        ids = pc.if_else(pc.and_(pa.array(has_text), users.is_valid()), users, ids)
+        ids = pc.if_else(pa.array(sizes > 0), users, ids)
     return ids.view(pa.binary())
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,8 @@ def logged_decisions(records: pa.RecordBatch) -> DecisionRows:
     """Return the answers that decision records hold, for `Core.replay`."""
     reasons = pc.index_in(records["reason"], pa.array(REASON_NAMES)).fill_null(0).to_numpy().astype(np.int8)
     bids = records["bid_micros"].fill_null(0).to_numpy().view(np.uint64)
-    price, first = group_equal(mix(mix(bids) + keys_of(records["pricing"])) ^ keys_of(records["campaign_id"]))
+    owners = mix(keys_of(records["advertiser_id"])) ^ keys_of(records["campaign_id"])
+    price, first = group_equal(mix(mix(bids) + keys_of(records["pricing"])) ^ owners)
     offers = [Offer(**fields) for fields in records.select(Offer._fields).take(first).to_pylist()]
     decisions = DecisionRows.logged(records["ad_id"], records["propensity"].to_numpy(), reasons)
     return decisions._replace(offers=offers, price=price)
@@ -52,12 +52,16 @@ def answer_columns(decisions: DecisionRows) -> dict[str, Any]:
 
 
 def decision_records(request_records: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
-    """Return the requests' own columns followed by the given ones.
+    """Return decision records, made of the requests' own columns and the given ones.
 
     Each is a NumPy or Arrow array, or one value for all rows. A field that has a default may be left out.
     """
-    own, arrays, rows = own_schema("decision"), request_records.columns, len(request_records)
-    for name, kind in islice(own.arrow_types.items(), len(arrays), None):
+    own, arrays, rows = own_schema("decision"), [], len(request_records)
+    repeated = dict(zip(own_schema("request").fields, request_records.columns, strict=True))
+    for name, kind in own.arrow_types.items():
+        if name in repeated:
+            arrays.append(repeated[name])
+            continue
         value = columns[name] if name in columns else own.fields[name]["default"]
         if isinstance(value, pa.Array):
             arrays.append(value if value.type == kind else value.cast(kind))

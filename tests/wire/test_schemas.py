@@ -5,9 +5,13 @@ import pytest
 from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibilityType
 
 from stream_bandit.engine import Ad
-from tests.wire.producers import SCHEMAS, published
+from stream_bandit.wire import Codec, decode, encode, to_dicts
+from tests.wire.producers import NOW, SCHEMAS, bare, header, published
 
-CURRENT = sorted(SCHEMAS.glob("*.avsc"))
+CURRENT, EARLIER = sorted(SCHEMAS.glob("*.avsc")), sorted(SCHEMAS.glob("history/*.avsc"))
+SAMPLE = {"request_id": "r1", "time": NOW, "context": {"geo": "de"}, "ad_id": "shoes", "targeting": {"geo": ["de"]}}
+SAMPLE |= {"propensity": 0.5, "reason": "policy", "policy": "auto", "decided_at": NOW, "held_back": "3"}
+SAMPLE |= {"model_version": 1, "epoch": 2, "request_offset": 3, "catalog_offset": 4, "campaign_id": "summer"}
 
 
 @pytest.mark.parametrize("path", CURRENT, ids=lambda path: path.name)
@@ -27,10 +31,28 @@ def test_apache_avro_finds_every_version_readable_with_the_current_one(path):
     assert result.compatibility == SchemaCompatibilityType.compatible, result.messages
 
 
-def test_a_decision_starts_with_the_fields_of_a_request():
-    request = published("request")["fields"]
+@pytest.mark.parametrize("path", EARLIER, ids=lambda path: path.name)
+def test_record_of_an_earlier_release_is_read_with_defaults_for_the_new_fields(path):
+    kind, schema = path.name.split(".")[0], json.loads(path.read_text())
+    given = {field["name"]: SAMPLE[field["name"]] for field in schema["fields"] if field["name"] in SAMPLE}
+    value = header(schema) + bare(schema, given)
 
-    assert published("decision")["fields"][: len(request)] == request
+    expected = {field["name"]: field.get("default") for field in published(kind)["fields"]} | given
+    assert decode(kind, value) == expected
+    assert to_dicts(Codec().decode(kind, [value, encode(kind, given)]).records) == [expected] * 2
+
+
+@pytest.mark.parametrize("path", EARLIER, ids=lambda path: path.name)
+def test_new_fields_come_last_so_that_a_reader_of_bare_bodies_keeps_working(path):
+    earlier = [(field["name"], field["type"]) for field in json.loads(path.read_text())["fields"]]
+
+    current = [(field["name"], field["type"]) for field in published(path.name.split(".")[0])["fields"]]
+
+    assert current[: len(earlier)] == earlier
+
+
+def test_a_decision_repeats_every_field_of_a_request():
+    assert all(field in published("decision")["fields"] for field in published("request")["fields"])
 
 
 def test_the_ad_schema_has_the_fields_that_the_engine_takes():

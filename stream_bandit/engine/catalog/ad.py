@@ -193,7 +193,7 @@ class Ad(BaseModel):
 
     @property
     def offer(self) -> Offer:
-        return Offer(self.campaign_id, self.pricing, self.bid_micros)
+        return Offer(self.campaign_id, self.pricing, self.bid_micros, self.advertiser_id)
 
     def record(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults, as JSON values."""

@@ -32,8 +32,8 @@ class Numbering(NamedTuple):
 
     def save_prices(self, numbers: Array) -> State:
         """Return these prices in the form that `Catalog.load` takes."""
-        columns, campaign_ids = self.prices.export(numbers)
-        return {"prices": Table([columns]), "campaign_ids": campaign_ids}
+        columns, owner_ids = self.prices.export(numbers)
+        return {"prices": Table([columns]), "owner_ids": owner_ids}
 
 
 class Catalog:
@@ -132,7 +132,7 @@ class Catalog:
         """A checkpoint holds only the ids and prices that its impressions refer to, so each item is optional."""
         self.indexes_of(state.get("ad_ids", []))
         if "prices" in state:
-            self.prices.add(state["prices"], state["campaign_ids"])
+            self.prices.add(state["prices"], state["owner_ids"])
         self.upsert([parse_ad(record) for record in state.get("ads", ())])
 
     def _set_rules(self, indexes: Array, ads: list[Ad]) -> None:
