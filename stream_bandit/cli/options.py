@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from stream_bandit.engine import YEAR_9000
 from stream_bandit.errors import InvalidInput, explain
-from stream_bandit.times import iso_time, parse_time
+from stream_bandit.times import DateOrder, UnclearTime, iso_time, parse_time
 from stream_bandit.timing import SystemClock
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stream_bandit.backtest.sources.file import Propensities
 
 TIME_HELP = "An ISO 8601 time (UTC unless it has an offset), or how long ago: 90s, 15m, 2h, 1d."
-FORMATS = "CSV, Parquet, JSON Lines, Avro or DSJSON"
+FORMATS = "CSV, .xlsx, Parquet, JSON Lines, Avro or DSJSON"
 Columns = Annotated[
     list[str] | None, typer.Option(metavar="NAME=YOURS", help="Say which column is which: ad_id=item_id. Repeatable.")
 ]
@@ -29,6 +29,9 @@ NumberColumns = Annotated[
     list[str] | None, typer.Option(metavar="NAME,...", help="Columns to use as numeric features.")
 ]
 Uniform = Annotated[bool, typer.Option("--uniform", help="The file has no propensities: all ads had the same chance.")]
+DateOrderFlag = Annotated[
+    DateOrder | None, typer.Option(help="Whether 01/07/2025 in the file has its day or its month first.")
+]
 Start = Annotated[str | None, typer.Option("--from", metavar="TIME", help="ISO 8601, epoch, or how long ago: 2h.")]
 End = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Use only impressions before this time.")]
 
@@ -94,8 +97,13 @@ def request_time(flag: str, text: str, now_ms: int) -> int:
 def _explaining_time(flag: str, text: str, fault: str = "is not a time") -> Iterator[None]:
     try:
         yield
-    except ValueError:
-        raise InvalidInput(f"{flag}: {text!r} {fault}. Write 2025-07-01T09:30:00Z, or 15m for so long ago.") from None
+    except ValueError as error:
+        cause = (
+            "is not a time with one meaning: its day or its month may come first"
+            if isinstance(error, UnclearTime)
+            else fault
+        )
+        raise InvalidInput(f"{flag}: {text!r} {cause}. Write 2025-07-01T09:30:00Z, or 15m for so long ago.") from None
 
 
 def parse_pairs(name: str, items: Iterable[str]) -> list[tuple[str, str]]:

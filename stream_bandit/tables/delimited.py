@@ -13,12 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
+from stream_bandit import limits
+from stream_bandit.columns.kernel import Array
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables.chunk import Chunk, plain_name, refuse_repeats
+from stream_bandit.tables.chunk import HEAD_ROWS, Chunk, check_titles, find_header
+from stream_bandit.tables.text import in_mib, open_text
 
 _DELIMITERS = ",;\t|"
-_HEAD_LINES = 50
-_BLOCK_BYTES = 1 << 20
+_HEAD_CHARACTERS = 128 * 1024  # The csv module refuses a longer cell.
+_LONG_ROW = f"is longer than the limit of {in_mib(limits.MAX_CSV_ROW_BYTES)}, or opens a quote that never closes."
 
 
 class _Header(NamedTuple):
@@ -27,27 +30,15 @@ class _Header(NamedTuple):
     titles: list[str]
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _find_header(lines: list[str], expect: Collection[str]) -> _Header | None:
-    """Return the first row with the most expected names or, if no row has any, the first that is mostly filled."""
+def _find_header(head: str, expect: Collection[str]) -> _Header | None:
+    lines = list(islice(io.StringIO(head), HEAD_ROWS))
     rows = [
-        _Header(row, delimiter, cells)
+        _Header(row, delimiter, [cell.strip() for cell in cells])
         for delimiter in _DELIMITERS
         for row, cells in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-        if _filled(cells)
     ]
-    if not rows:
-        return None
-    fullest = max(_filled(row.titles) for row in rows)
-
-    def score(row: _Header) -> tuple[int, bool, int, int]:
-        known = len({plain_name(title) for title in row.titles}.intersection(expect))
-        return known, known > 0 or _filled(row.titles) > max(1, fullest // 2), -row.row, len(row.titles)
-
-    return max(rows, key=score)
+    at = find_header([(row.row, row.titles) for row in rows], expect)
+    return None if at is None else rows[at]
 
 
 def _tidy(cells: pa.Array) -> pa.Array:
@@ -56,59 +47,75 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.if_else(empty, None, cells) if empty.true_count else cells
 
 
-def _has_odd_quotes(path: Path) -> bool:
-    with pa.input_stream(path) as stream:
-        return bool(sum(block.count(b'"') for block in iter(lambda: stream.read(_BLOCK_BYTES), b"")) % 2)
+def _has_odd_quotes(path: Path, encoding: str) -> bool:
+    with open_text(path, encoding) as text:
+        return bool(sum(block.count('"') for block in iter(lambda: text.read(1 << 20), "")) % 2)
 
 
-def read_delimited(path: Path, expect: Collection[str]) -> Iterator[Chunk]:
-    """Yield the rows below the header, leaving out empty ones. `expect` has plain names that mark the header."""
-    with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", newline="") as text:
-        header = _find_header(list(islice(text, _HEAD_LINES)), expect)
-    if header is None:
-        return
-    titles = [title.strip() for title in header.titles]
-    refuse_repeats(titles)
+def _numbered_batches(path: Path, encoding: str, header: _Header) -> Iterator[tuple[pa.RecordBatch, Array]]:
+    """Yield the rows that have as many cells as the header, with their numbers as a spreadsheet shows them."""
+    skipped: list[int] = []  # The numbers of blank rows and titles that no batch has passed yet.
     uneven: list[arrow_csv.InvalidRow] = []
 
-    def skip_uneven(row: arrow_csv.InvalidRow) -> str:
-        uneven.append(row)
+    def on_uneven(row: arrow_csv.InvalidRow) -> str:
+        if row.number > header.row and row.text.replace(header.delimiter, "").strip():
+            uneven.append(row)
+            return "error"
+        skipped.append(row.number)
         return "skip"
 
     # The header is read as a row too, so that a file with nothing below it is still a table.
-    names = [str(at) for at in range(len(titles))]
-    reader = arrow_csv.open_csv(
-        pa.input_stream(path),
-        arrow_csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=names),
-        arrow_csv.ParseOptions(
-            delimiter=header.delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=skip_uneven,
-        ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    read, last_row, last_cell = 0, 0, ""
-    for batch in reader:
-        for row in uneven:
-            if row.number > header.row and row.text.replace(header.delimiter, "").strip():
-                raise InvalidInput(
-                    f"row {row.number} has {row.actual_columns} cells, and the header has {len(titles)}. "
-                    f"Give every row a cell for each column, and quote any cell that holds {header.delimiter!r}."
-                )
-        # Rows are numbered as a spreadsheet shows them, so the skipped ones count too.
-        kept_before = np.array([row.number - 1 - at for at, row in enumerate(uneven)], np.int64)
-        positions = np.arange(read, read + len(batch))
-        numbers = positions + 1 + np.searchsorted(kept_before, positions, "right")
-        read += len(batch)
+    names = [str(at) for at in range(len(header.titles))]
+    last = 0
+    try:
+        for batch in arrow_csv.open_csv(
+            pa.input_stream(path),
+            arrow_csv.ReadOptions(
+                use_threads=False, block_size=limits.MAX_CSV_ROW_BYTES, column_names=names, encoding=encoding
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=header.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_uneven,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        ):
+            following = np.arange(len(batch) + len(skipped)) + last + 1
+            numbers = following[~np.isin(following, skipped)][: len(batch)]
+            if len(batch):
+                last = int(numbers[-1])
+                skipped[:] = [number for number in skipped if number > last]
+                yield batch, numbers
+    except pa.ArrowInvalid as error:
+        if uneven:
+            raise InvalidInput(
+                f"row {uneven[0].number} has {uneven[0].actual_columns} cells, and the header has {len(names)}. "
+                f"Give every row a cell for each column, and quote any cell that holds {header.delimiter!r}."
+            ) from None
+        if "straddl" in str(error):
+            raise InvalidInput(f"row {last + len(skipped) + 1} {_LONG_ROW}") from None
+        if "UTF8" in str(error):
+            raise UnicodeError from None
+        raise
+
+
+def read_delimited(path: Path, encoding: str, expect: Collection[str]) -> Iterator[Chunk]:
+    """Yield the rows below the header, leaving out empty ones. `expect` has plain names that mark the header."""
+    with open_text(path, encoding) as text:
+        header = _find_header(text.read(_HEAD_CHARACTERS), expect)
+    if header is None:
+        return
+    check_titles(header.titles)
+    last_row, last_cell = 0, ""
+    for batch, numbers in _numbered_batches(path, encoding, header):
         columns = [_tidy(column) for column in batch.columns]
         filled = reduce(pc.or_, map(pc.is_valid, columns)).to_numpy(zero_copy_only=False)
         wanted = filled & (numbers > header.row + 1)
-        tidy = pa.record_batch(columns, names=titles)
+        tidy = pa.record_batch(columns, names=header.titles)
         if wanted.any():
             yield Chunk(tidy if wanted.all() else tidy.filter(wanted), numbers[wanted], "row")
-        if len(batch):
-            last_row, last_cell = int(numbers[-1]), batch.columns[-1][-1].as_py()
+        last_row, last_cell = int(numbers[-1]), batch.columns[-1][-1].as_py()
     # Arrow lets a quote that never closes take in the rest of the file.
-    if "\n" in last_cell and _has_odd_quotes(path):
+    if "\n" in last_cell and _has_odd_quotes(path, encoding):
         raise InvalidInput(f"row {last_row} opens a quote that never closes.")

@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
+import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +13,12 @@ import fastavro
 import numpy as np
 import pyarrow as pa
 
+from stream_bandit import limits
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables.chunk import CHUNK_ROWS, Chunk, plain_name, refuse_repeats
+from stream_bandit.tables.chunk import CHUNK_ROWS, Chunk, check_titles, plain_name
+from stream_bandit.tables.text import in_mib, lines_of, open_text
+
+_TWO_LINES = re.compile(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\S")  # A whole object on the first line, and more below it.
 
 
 class Record(NamedTuple):
@@ -26,23 +32,28 @@ def read_avro(path: Path) -> Iterator[Record]:
         try:
             for number, value in enumerate(fastavro.reader(io.BufferedReader(stream)), 1):
                 yield _record("record", number, value)
-        except InvalidInput:
+        except (InvalidInput, MemoryError):
             raise
         except Exception as error:  # fastavro lets each codec's and decoder's own error through.
             raise InvalidInput(f"the Avro container is damaged or cut off ({error}).") from None
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json(path: Path, encoding: str) -> Iterator[Record]:
     """Yield the records of a list of objects, an object that holds only such a list, one object, or JSON Lines."""
-    with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig") as text:
-        lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
-        head = list(islice(lines, 2))
-        if len(head) == 2 and head[0][1].rstrip().endswith("}") and head[0][1].lstrip().startswith("{"):
-            for number, line in chain(head, lines):
+    with open_text(path, encoding) as text:
+        is_lines = _TWO_LINES.match(text.read(limits.MAX_LINE_CHARACTERS))
+    with open_text(path, encoding) as text:
+        if is_lines:
+            for number, line in lines_of(text):
                 yield _record("line", number, _parse(line.rstrip(), number))
             return
-    with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig") as text:
-        document = _parse(text.read(), 1)
+        whole = text.read(limits.MAX_JSON_CHARACTERS + 1)
+    if len(whole) > limits.MAX_JSON_CHARACTERS or whole.count(",") > limits.MAX_JSON_VALUES:
+        raise InvalidInput(
+            f"a JSON document is limited to {in_mib(limits.MAX_JSON_CHARACTERS)} and {limits.MAX_JSON_VALUES:,} "
+            "values. Save it as JSON Lines, with one record on each line."
+        )
+    document = _parse(whole, 1)
     if isinstance(document, dict) and len(document) == 1 and isinstance(inner := next(iter(document.values())), list):
         document = inner
     for number, value in enumerate(document if isinstance(document, list) else [document], 1):
@@ -55,6 +66,13 @@ def _parse(text: str, first_line: int) -> Any:
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InvalidInput(f"line {line} is not JSON: {error.msg} at column {error.colno}.") from None
+    except RecursionError:
+        raise InvalidInput(f"the JSON that starts on line {first_line} is nested too deeply.") from None
+    except ValueError:
+        raise InvalidInput(
+            f"the JSON that starts on line {first_line} has a number of more than the limit of "
+            f"{sys.get_int_max_str_digits():,} digits."
+        ) from None
 
 
 def _record(unit: str, number: int, value: Any) -> Record:
@@ -88,8 +106,9 @@ def chunks_of(records: Iterable[Record]) -> Iterator[Chunk]:
         titles: dict[str, str] = {}
         first: dict[str, str] = {}
         for spelled in dict.fromkeys(tuple(record.fields) for record in some):
-            refuse_repeats(spelled)
+            check_titles(spelled)
             titles.update((title, first.setdefault(plain_name(title), title)) for title in spelled)
+        check_titles(first)
         rows = [record.fields for record in some]
         if len(set(titles.values())) < len(titles):
             rows = [{titles[title]: value for title, value in row.items()} for row in rows]

@@ -12,11 +12,19 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from stream_bandit.errors import InvalidInput
-from stream_bandit.tables.chunk import CHUNK_ROWS, Chunk, plain_name, refuse_repeats
+from stream_bandit.tables.chunk import CHUNK_ROWS, Chunk, check_titles, plain_name
 from stream_bandit.tables.delimited import read_delimited
 from stream_bandit.tables.objects import Record, chunks_of, read_avro, read_json
+from stream_bandit.tables.text import check_size, encoding_of, open_text
+from stream_bandit.tables.workbook import read_workbook
 
-_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*[{\]\[\"\d])")
+Note = Callable[[str], object]  # It is told, in a sentence, of each choice in reading that the user should check.
+
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]\[\"\d])")
+
+
+def _ignore(_sentence: str) -> None:
+    pass
 
 
 @contextmanager
@@ -25,46 +33,60 @@ def naming_file(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
-        raise InvalidInput(f"{path}: the text is not UTF-8. Save it as UTF-8.") from None
+        raise InvalidInput(f"{path}: the text is not all in one encoding that can be read. Save it as UTF-8.") from None
+    except MemoryError:
+        raise InvalidInput(f"{path}: it expands to more than fits in memory. Split it into smaller files.") from None
     except (InvalidInput, OSError, csv.Error, pa.ArrowException, RecursionError) as error:
         raise InvalidInput(f"{path}: {error}") from None
 
 
 def _read_parquet(path: Path) -> Iterator[Chunk]:
     with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        refuse_repeats(file.schema_arrow.names)
+        check_titles(file.schema_arrow.names)
         read = 0
         for batch in file.iter_batches(CHUNK_ROWS, use_threads=False):
             yield Chunk(batch, np.arange(len(batch)) + read + 1, "row")
             read += len(batch)
 
 
-def _open(path: Path, expect: Collection[str]) -> tuple[Iterator[Chunk], None] | tuple[None, Iterator[Record]]:
-    """Return chunks or records, whichever the format holds. A name ending in .gz, .bz2 or .zst is decompressed."""
+def _open(
+    path: Path, expect: Collection[str], note: Note, most_bytes: int | None = None
+) -> tuple[Iterator[Chunk], None] | tuple[None, Iterator[Record]]:
+    """Return chunks or records, whichever the format holds."""
     if not path.is_file():
         raise InvalidInput("this is not a regular file." if path.exists() else "there is no such file.")
+    check_size(path, most_bytes)
     with pa.input_stream(path) as stream:
-        head = stream.read(4096)
-    if head.startswith(b"PAR1"):
+        magic = stream.read(4)
+    if magic == b"PAR1":
         return _read_parquet(path), None
-    if head.startswith(b"Obj\x01"):
+    if magic == b"Obj\x01":
         return None, read_avro(path)
-    if head.startswith(b"PK\x03\x04"):
-        raise InvalidInput("this is a workbook or a zip archive. Save the sheet as CSV.")
+    if magic == b"PK\x03\x04":
+        return read_workbook(path, expect, note), None
+    if magic == b"\xd0\xcf\x11\xe0":
+        raise InvalidInput("this is an .xls workbook, or one with a password. Save it as .xlsx with none, or as CSV.")
+    if (encoding := encoding_of(path)) == "cp1252":
+        note("The file is not UTF-8, and was read as Windows-1252. If its accents look wrong, save it as UTF-8.")
+    with open_text(path, encoding) as text:
+        head = text.read(4096)
     if _JSON_START.match(head) or (head.strip() and path.suffix.lower() in (".json", ".jsonl")):
-        return None, read_json(path)
-    return read_delimited(path, expect), None
+        return None, read_json(path, encoding)
+    return read_delimited(path, encoding, expect), None
 
 
 def read_table(
-    path: Path, expect: Collection[str] = (), translate: Callable[[Iterator[Record]], Iterator[Record]] = iter
+    path: Path,
+    expect: Collection[str] = (),
+    translate: Callable[[Iterator[Record]], Iterator[Record]] = iter,
+    note: Note = _ignore,
 ) -> Iterator[Chunk]:
     """Return the file's rows in chunks of bounded size. Read them within `naming_file(path)`.
 
     `expect` has plain names, which help to find a header below a title. `translate` may change JSON and Avro
     records before they become columns.
     """
-    chunks, records = _open(path, expect)
+    chunks, records = _open(path, expect, note)
     return chunks or chunks_of(translate(records or iter(())))
 
 
@@ -78,8 +100,8 @@ def _records_in(chunks: Iterator[Chunk]) -> Iterator[Record]:
 def read_records(path: Path | str, expect: Collection[str] = ("ad_id",)) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield where each record is, such as "row 7", and its fields by plain name. Empty fields are left out."""
     with naming_file(Path(path)):
-        chunks, records = _open(Path(path), expect)
+        chunks, records = _open(Path(path), expect, _ignore)
         for unit, number, fields in records or _records_in(chunks or iter(())):
-            refuse_repeats(fields)
+            check_titles(fields)
             filled = {plain_name(title): value for title, value in fields.items() if value not in (None, "")}
             yield f"{unit} {number}", filled

@@ -38,6 +38,28 @@ def test_files_as_people_save_them_give_the_same_records(tmp_path, text):
     assert [chunk.columns["ad_id"].to_pylist() for chunk in read_table(path, ["ad_id"])] == [["007", "hüte, rot"]]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("form", ['ad_id\tname\r\na\t"{}"\r\n', '[{{"ad_id": "a", "name": "{}"}}]'])
+@pytest.mark.parametrize("name", ["Thé – 5 € off", "é", "<meta charset=windows-1252> Größe"])
+def test_each_encoding_gives_the_same_text(tmp_path, encoding, form, name):
+    notes = []
+    [chunk] = read_table(saved(tmp_path, form.format(name).encode(encoding)), ["ad_id"], note=notes.append)
+
+    assert chunk.batch.to_pylist() == [{"ad_id": "a", "name": name}]
+    assert ["Windows-1252" in note for note in notes] == [True] * (encoding == "cp1252")
+
+
+def test_first_accent_may_come_far_down_the_file(tmp_path):
+    path = saved(tmp_path, ("ad_id\n" + "plain\n" * 400_000 + "thé\n").encode("cp1252"))
+    assert list(read_table(path, ["ad_id"]))[-1].columns["ad_id"][-1].as_py() == "thé"
+
+
+def test_first_row_may_hold_a_long_list(tmp_path):
+    sites = "|".join(f"site-{number}.example" for number in range(10_000))
+    [chunk] = read_table(saved(tmp_path, f"ad_id,sites\na,{sites}\n"), ["ad_id"])
+    assert chunk.batch.to_pylist() == [{"ad_id": "a", "sites": sites}]
+
+
 def test_binary_and_compressed_formats_give_the_same_records(tmp_path):
     parquet.write_table(pa.Table.from_pylist(ADS), tmp_path / "ads.parquet")
     fields = [{"name": "ad_id", "type": "string"}, {"name": "active", "type": ["null", "string"], "default": None}]
@@ -66,8 +88,8 @@ def test_a_file_with_no_rows_has_no_records(tmp_path, text):
         ("ad_id,active\na,true\nb", "row 3 has 1 cells"),
         ('ad_id,note\na,"new\nb,old\n', "row 2 opens a quote"),
         ("ad_id,Ad ID\na,b\n", "2 columns are named 'ad_id'"),
-        ("ad_id\nhüte\n".encode("latin-1"), "not UTF-8"),
-        ("ad_id\na\n".encode("utf-16"), "not UTF-8"),
+        ("ad_id\n広告、日本語\n".encode("shift_jis"), "Save it as UTF-8"),
+        (b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
         ('{"ad_id": "a"}\n{"ad_id": \n', "line 2 is not JSON"),
         ('[{"ad_id": "a"}, 3]', "record 2 is not an object"),
         (b"Obj\x01\x02", "damaged"),
