@@ -39,7 +39,7 @@ from stream_bandit.engine.rules.budget_controller import BudgetController, Lease
 from stream_bandit.engine.rules.caps import FrequencyLog
 from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.engine.rules.pacing import Pacing
-from stream_bandit.engine.rules.rulebook import HeldBack, Rulebook
+from stream_bandit.engine.rules.rulebook import Rulebook
 from stream_bandit.engine.rules.traffic import Traffic
 from stream_bandit.engine.select.explain import explain_choices
 from stream_bandit.engine.select.limit_enforcer import LimitEnforcer
@@ -189,7 +189,7 @@ class Core:
         self._observe_time(requests.time)
         features, rules, logged = self._prepare(requests), self._rules(), None
         if rules and held_back is not None and len(rules.held_back_text.holdable):
-            logged = HeldBack(rules.none_closed, rules.held_back_text.read(held_back))
+            logged = rules.logged(held_back)
         return self._selector.choice_set(requests, features, logged)
 
     def explain(self, request: Requests) -> list[dict[str, Any]]:

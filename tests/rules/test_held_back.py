@@ -29,7 +29,7 @@ def test_what_is_written_is_read_back(share_closed):
     own = [luck.choice(holdable, row % 3).tolist() for row in range(20)]
     held = Ragged.from_lengths(np.array([len(row) for row in own]), np.concatenate(own).astype(np.int32))
 
-    offsets, positions = held_back.read(pa.array(held_back.write(HeldBack(closed, held)))[5:])
+    offsets, positions = held_back.read(pa.array(held_back.write(HeldBack(closed, held)))[5:])[0]
 
     read = [set(part) for part in np.split(positions, offsets[1:-1])]
     assert read == [{*row, *np.flatnonzero(closed)} for row in own[5:]]

@@ -85,6 +85,7 @@ class Budgets:
         self.members = Ragged.grouped(self.account.astype(np.int32), len(index), numbers)
         self.limited_index = np.full(len(indexes), -1)  # By active index.
         self.limited_index[self.active_indexes] = numbers
+        self.has_goal = rules.goal[indexes] > 0  # By active index.
         self.click_price = prices.per_click[catalog.price[limited]].astype(float)
         self._impression_price = prices.per_impression[catalog.price[limited]].astype(float)
         self.highest_click_price = self.highest(self.click_price)

@@ -8,16 +8,21 @@ from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.columns.key_index import group_equal
 
+NO_TIER = -1
+
 
 class Eligibility(NamedTuple):
     """Ads are given by active index, which is -1 for one that is not active. Kernels take this tuple whole.
 
-    An audience is a set of requests that the rules cannot tell apart. A request's own lists narrow it further.
+    An audience is a set of requests that targeting cannot tell apart. Each request may have only those of its
+    audience's ads that are in one tier, and its own lists narrow them further.
     """
 
-    allowed: Array  # [audiences, ads] What the rules allow.
-    allowed_count: Array  # [audiences]
+    allowed: Array  # [audiences, ads] What targeting allows.
     audience: Array  # [requests]
+    tier: Array  # [ads] An ad that is held back is in no request's tier.
+    request_tier: Array  # [requests] NO_TIER where no ad is left.
+    allowed_count: Array  # [requests] How many ads are allowed in that tier.
     restricted: Array  # [requests] Whether only its candidates are allowed.
     candidate_offsets: Array
     candidates: Array
@@ -36,7 +41,7 @@ def group_alike(eligibility: Eligibility, feature_offsets: Array, features: Arra
 
     Returns each request's group, and each group's first request.
     """
-    _, _, audience, restricted, candidate_offsets, candidates, exclude_offsets, exclude = eligibility
+    _, audience, _, _, _, restricted, candidate_offsets, candidates, exclude_offsets, exclude = eligibility
     signatures = np.empty(len(audience), np.uint64)
     for row in range(len(audience)):
         signature = _fingerprint(audience[row], 1 if restricted[row] else 0)
@@ -75,10 +80,9 @@ def shortlists(eligibility: Eligibility, requests: Array, order: Array, shortlis
                 count[group], eligible[group] = count[same], eligible[same]
                 continue
             listless[e.audience[row]] = group
-        allowed = e.allowed[e.audience[row]]
-        total = e.allowed_count[e.audience[row]]
+        allowed, tier, total = e.allowed[e.audience[row]], e.request_tier[row], e.allowed_count[row]
         for ad in e.exclude[e.exclude_offsets[row] : e.exclude_offsets[row + 1]]:
-            if ad >= 0 and allowed[ad] and used_by[ad] != group:
+            if ad >= 0 and allowed[ad] and e.tier[ad] == tier and used_by[ad] != group:
                 used_by[ad] = group
                 total -= 1
         pool, most = order, min(total, shortlist)
@@ -88,7 +92,7 @@ def shortlists(eligibility: Eligibility, requests: Array, order: Array, shortlis
         for ad in pool:
             if taken == most:
                 break
-            if ad >= 0 and allowed[ad] and used_by[ad] != group:
+            if ad >= 0 and allowed[ad] and e.tier[ad] == tier and used_by[ad] != group:
                 used_by[ad] = group
                 ads[group, taken] = ad
                 taken += 1
@@ -99,7 +103,7 @@ def shortlists(eligibility: Eligibility, requests: Array, order: Array, shortlis
 @kernel
 def is_eligible(eligibility: Eligibility, row: int, ad: int) -> bool:
     e = eligibility
-    if ad < 0 or not e.allowed[e.audience[row], ad]:
+    if ad < 0 or not e.allowed[e.audience[row], ad] or e.tier[ad] != e.request_tier[row]:
         return False
     for at in range(e.exclude_offsets[row], e.exclude_offsets[row + 1]):
         if e.exclude[at] == ad:

@@ -13,9 +13,11 @@ from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.rules.budgets import Budgets
 from stream_bandit.engine.rules.eligibility import Eligibility
 from stream_bandit.engine.rules.targeting import Targeting
+from stream_bandit.engine.rules.tiers import Tiers
 from stream_bandit.errors import InvalidInput
 
-_HELD_BACK_FORM = r"^((x([0-9a-f]{2})+|\d{1,9})(,\d{1,9})*)?$"
+_HELD_BACK_FORM = r"^((x([0-9a-f]{2})+|!?\d{1,9})(,!?\d{1,9})*)?$"
+_NO_ADS = Ragged.empty(1, np.int32)
 
 
 class HeldBack(NamedTuple):
@@ -23,6 +25,7 @@ class HeldBack(NamedTuple):
 
     closed: Array  # [active ads] Whether the ad is held back from every request.
     by_request: Ragged  # The active indexes held back from each request alone.
+    overdue: Ragged = _NO_ADS  # The ads that are behind on their goals, in a row for each request or one for all.
 
 
 @kernel
@@ -41,8 +44,9 @@ def _joined(first: Ragged, second: Ragged) -> tuple[Array, Array]:
 class Rulebook:
     def __init__(self, catalog: Catalog, active_index: Array, is_paid: Array) -> None:
         indexes = np.flatnonzero(active_index >= 0)
-        self.targeting = Targeting(catalog.rules, indexes, active_index, is_paid)
+        self.targeting = Targeting(catalog.rules, indexes, active_index)
         self.budgets = Budgets(catalog, indexes)
+        self.tiers = Tiers(catalog.rules.priority[indexes], self.budgets.has_goal, is_paid)
         self.is_capped = catalog.caps[indexes, 1] > 0
         self.has_caps = bool(self.is_capped.any())
         self.none_closed = np.zeros(len(indexes), bool)
@@ -55,7 +59,12 @@ class Rulebook:
         if held_back and len(held_back.by_request.values):
             offsets, exclude = _joined(Ragged(eligibility.exclude_offsets, eligibility.exclude), held_back.by_request)
             eligibility = eligibility._replace(exclude_offsets=offsets, exclude=exclude)
-        return self.targeting.narrow(eligibility, requests, held_back.closed if held_back else self.none_closed)
+        closed, overdue = (held_back.closed, held_back.overdue) if held_back else (self.none_closed, _NO_ADS)
+        return self.tiers.narrow(eligibility, self.targeting.match(requests), closed, overdue)
+
+    def logged(self, held_back: pa.Array) -> HeldBack:
+        """Return what the `held_back` fields of some decisions say."""
+        return HeldBack(self.none_closed, *self.held_back_text.read(held_back))
 
 
 class HeldBackText:
@@ -63,6 +72,7 @@ class HeldBackText:
 
     The active ads that have a limit or cap are numbered from 0 in order of id. The text is a list of those numbers,
     split by commas. Where that is shorter, its first item is "x" and a bitmap in hexadecimal, lowest bit first.
+    A number after "!" names an ad that was not held back but put first, since it was behind on its goal.
     """
 
     def __init__(self, holdable: Array, ads: int) -> None:
@@ -75,6 +85,8 @@ class HeldBackText:
     def write(self, held_back: HeldBack) -> Array:
         """Return the text for each request."""
         common, held = self._common(held_back.closed), held_back.by_request
+        if len(overdue := held_back.overdue.values):
+            common = ",".join(filter(None, [common, *(f"!{number}" for number in self._number[overdue].tolist())]))
         texts = np.empty(len(held.offsets) - 1, object)
         texts.fill(common)
         if len(held.values):
@@ -93,19 +105,26 @@ class HeldBackText:
             self._last = key, ",".join(map(str, numbers.tolist())) if is_few else bitmap
         return self._last[1]
 
-    def read(self, texts: pa.Array) -> Ragged:
-        """Return the active indexes that each text names. A number that no ad has holds nothing back."""
+    def read(self, texts: pa.Array) -> tuple[Ragged, Ragged]:
+        """Return the active indexes that each text holds back, and those that it puts first.
+
+        A number that no ad has is ignored.
+        """
         texts = texts.fill_null("")
         if not pc.all(pc.match_substring_regex(texts, _HELD_BACK_FORM), min_count=0).as_py():
             raise InvalidInput("A decision's held_back is not a list of numbers, with or without a bitmap first.")
         lists = pc.split_pattern(texts, ",")
         items = lists.flatten().dictionary_encode()
-        numbers = [self._numbers(item) for item in items.dictionary.to_pylist()]
-        lengths = np.array([len(part) for part in numbers], np.int64)
-        distinct = Ragged.from_lengths(lengths, self.holdable[np.concatenate([lengths[:0], *numbers])])
-        by_item = distinct.take(items.indices.to_numpy().astype(np.int64))
-        offsets = lists.offsets.to_numpy()
-        return Ragged(by_item.offsets[offsets - offsets[0]], by_item.values)
+        words, offsets = items.dictionary.to_pylist(), lists.offsets.to_numpy()
+
+        def ads_in(parts: list[str]) -> Ragged:
+            numbers = [self._numbers(part) for part in parts]
+            lengths = np.array([len(part) for part in numbers], np.int64)
+            distinct = Ragged.from_lengths(lengths, self.holdable[np.concatenate([lengths[:0], *numbers])])
+            by_item = distinct.take(items.indices.to_numpy().astype(np.int64))
+            return Ragged(by_item.offsets[offsets - offsets[0]], by_item.values)
+
+        return ads_in(words), ads_in([word[1:] if word.startswith("!") else "" for word in words])
 
     def _numbers(self, item: str) -> Array:
         numbers = np.array([int(item)] if item.isdigit() else [], np.int64)

@@ -67,7 +67,8 @@ class ActiveAds:
         self.placement_lifts = PlacementLifts(ledger.context, keys)
         # A placement lifts all click rates alike, so it changes the ranking only against a price per impression.
         self.placement_matters = bool(per_click.any() and per_impression.any())
-        self._all_allowed = np.ones((1, len(keys)), bool), np.array([len(keys)])
+        self._all_allowed = np.ones((1, len(keys)), bool)
+        self._one_tier = np.zeros(len(keys), np.int32)
         self._no_ads = self.active_index[:0]
 
     def find(self, ad_keys: Array) -> Array:
@@ -78,8 +79,11 @@ class ActiveAds:
 
     def eligibility(self, requests: Requests, held_back: HeldBack | None) -> Eligibility:
         eligibility = Eligibility(
-            *self._all_allowed,
-            np.zeros(len(requests), np.int64),
+            self._all_allowed,
+            np.zeros(count := len(requests.key), np.int64),
+            self._one_tier,
+            tiers := np.zeros(count, np.int32),
+            tiers + len(self._one_tier),
             requests.restricted,
             requests.candidates.offsets,
             self.find(requests.candidates.values),
