@@ -1,29 +1,50 @@
 """The public Python interface to the engine."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import ValidationError
 
+from stream_bandit.columns.convert import TEXT, is_frame, records_of
 from stream_bandit.columns.kernel import Array
-from stream_bandit.engine.batches import REASON_NAMES, Offer
+from stream_bandit.engine.batches import REASON_NAMES, Events, Offer, Requests
 from stream_bandit.engine.catalog.ad import parse_new_ad
 from stream_bandit.engine.core import DEFAULT_FLOOR, DEFAULT_WINDOW_S, Core, Options
-from stream_bandit.engine.event_time import Watermarks
-from stream_bandit.engine.inputs import events_from, milliseconds, refuse_faults, requests_from, texts
+from stream_bandit.engine.event_time import AFTER_TIME, Watermarks
+from stream_bandit.engine.inputs import (
+    events_from,
+    milliseconds,
+    refuse_faults,
+    refuse_other_units,
+    requests_from,
+    texts,
+)
 from stream_bandit.engine.join.events import CLICK, RENDER, EventKind
 from stream_bandit.engine.metrics import totals
 from stream_bandit.engine.storage import read_snapshot
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.policies import DEFAULT_POLICY, PolicyLike, load_policy
 
+_DECISION_TYPES = {
+    "ad_id": TEXT,
+    "propensity": pa.float64(),
+    "reason": TEXT,
+    "campaign_id": TEXT,
+    "advertiser_id": TEXT,
+    "pricing": TEXT,
+    "bid_micros": pa.int64(),
+}
+
 
 @dataclass(frozen=True)
 class Decisions:
     """A row for each request."""
 
+    _request_ids: Any = field(repr=False)  # Most callers never read these, so they are converted only when asked for.
     ad_id: Array  # None where there is no ad.
     propensity: Array  # The probability with which that ad was drawn, or 0 where there is no ad.
     reason: Array  # "policy", "floor", "retry", "no_eligible_ad" or "stale"
@@ -35,12 +56,23 @@ class Decisions:
     def __len__(self) -> int:
         return len(self.ad_id)
 
+    @cached_property
+    def request_id(self) -> Array:
+        """Each row's request id, as text."""
+        ids: Array = texts("request_id", self._request_ids).to_numpy(zero_copy_only=False)
+        return ids
+
+    def to_arrow(self) -> pa.Table:
+        """Return the decisions as a table, which pandas and polars both read."""
+        columns = {name: pa.array(getattr(self, name), kind) for name, kind in _DECISION_TYPES.items()}
+        return pa.table({"request_id": texts("request_id", self._request_ids), **columns})
+
 
 class Engine:
     """Chooses ads and learns from their clicks. Times are epoch milliseconds; the engine reads no clock.
 
-    Arguments named after a record's fields are columns: a list, a NumPy or Arrow array, or one value for
-    all rows. An engine is not safe to share between threads.
+    Arguments named after a record's fields are columns: a list, a NumPy or Arrow array, a pandas or polars
+    Series, or one value for all rows. An engine is not safe to share between threads.
     """
 
     def __init__(
@@ -59,10 +91,13 @@ class Engine:
             raise InvalidInput(explain(error)) from None
         self._core = Core(options, policy=load_policy(policy))
 
-    def upsert_ads(self, ads: Iterable[Mapping[str, Any]]) -> None:
-        """Add ads, or replace them whole. What was learned about an id is kept. One bad ad refuses all."""
+    def upsert_ads(self, ads: Iterable[Mapping[str, Any]] | Any) -> None:
+        """Add ads, from dicts or a frame, or replace them whole. One bad ad refuses all.
+
+        What was learned about an id is kept.
+        """
         parsed = []
-        for row, record in enumerate(ads):
+        for row, record in enumerate(records_of("ads", ads) if is_frame(ads) else ads):
             try:
                 parsed.append(parse_new_ad(record))
             except InvalidInput as error:
@@ -74,7 +109,7 @@ class Engine:
 
         After 30 days of event time an ad is forgotten, with its counts and spend. Pause it to keep them.
         """
-        self._core.update_catalog(dict.fromkeys(texts("ad_ids", ad_ids)))
+        self._core.update_catalog(dict.fromkeys(texts("ad_ids", ad_ids).drop_null().to_pylist()))
 
     def decide(
         self,
@@ -90,18 +125,25 @@ class Engine:
         exclude: Any = None,
         expires_at: Any = None,
     ) -> Decisions:
-        """Choose an ad for each request. `context`, `tags` and `numbers` are a dict of columns or a column of dicts."""
+        """Choose an ad for each request.
+
+        `context`, `tags` and `numbers` are each a frame, a dict of columns or a column of dicts.
+        """
+        if type(request_id) is not str:  # The result keeps the ids, which the caller must be free to change.
+            request_id = request_id.copy() if type(request_id) is list else texts("request_id", request_id)
         requests = requests_from(
             request_id, time, placement, user_id, context, numbers, candidates, exclude, expires_at, tags
         )
-        refuse_faults(requests)
+        self._check(requests)
+        if expires_at is not None:
+            self._check_unit("expires_at", milliseconds("expires_at", expires_at, len(requests), missing=AFTER_TIME))
         decided = self._core.decide(requests)
         if len(decided.price):
             offers, places = decided.distinct_offers()
             prices = [np.array(column, object)[places] for column in zip(*offers, strict=True)]
         else:
             prices = [np.empty(len(decided.ad), object) for _ in Offer._fields]  # An empty object array holds None.
-        return Decisions(decided.ad_id, decided.propensity, REASON_NAMES.take(decided.reason), *prices)
+        return Decisions(request_id, decided.ad_id, decided.propensity, REASON_NAMES.take(decided.reason), *prices)
 
     def observe_clicks(self, request_id: Any, time: Any, *, ad_id: Any = None) -> None:
         """Report clicks, in any order. `ad_id`, where given, must be the ad that was decided."""
@@ -116,7 +158,7 @@ class Engine:
     def explain(self, time: Any, **request: Any) -> list[dict[str, Any]]:
         """Return each ad's excluded_by, rate, value_micros and probability for one request, given as to `decide`."""
         requests = requests_from("sample", time, **request)
-        refuse_faults(requests)
+        self._check(requests)
         return Core.from_state(read_snapshot(self.snapshot()), self._core.policy()).explain(requests)
 
     def advance(self, clicks_through: Any) -> None:
@@ -124,7 +166,8 @@ class Engine:
 
         Until the first call, clicks are taken to be as current as requests. After it, only this moves them.
         """
-        through, metrics = int(milliseconds("clicks_through", clicks_through, 1)[0]), self._core.metrics()
+        self._check_unit("clicks_through", times := milliseconds("clicks_through", clicks_through, 1))
+        through, metrics = int(times[0]), self._core.metrics()
         self._core.advance(Watermarks(through if metrics.follows_requests else max(through, metrics.watermarks.events)))
 
     def arms(self) -> list[dict[str, Any]]:
@@ -158,6 +201,13 @@ class Engine:
 
     def _observe(self, kind: EventKind, request_id: Any, time: Any, ad_id: Any) -> None:
         events = events_from(request_id, time, ad_id)
-        refuse_faults(events)
+        self._check(events)
         if len(events):
             self._core.observe(kind, events)
+
+    def _check(self, batch: Requests | Events) -> None:
+        self._check_unit("time", batch.time)
+        refuse_faults(batch)
+
+    def _check_unit(self, name: str, times: Array) -> None:
+        refuse_other_units(name, times, self._core.metrics().now)

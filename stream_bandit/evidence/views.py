@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stream_bandit.columns.convert import text_of
 from stream_bandit.columns.hashing import key_of, keys_of
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.columns.key_index import KeyIndex
@@ -104,9 +105,9 @@ class Evidence:
         sums = np.maximum(self.ledger.ads.get(self.ad_keys), 0)
         return sums[:, TRIES], sums[:, CLICKS], np.maximum(sums[:, EXPOSURE] * self.exposure_scale, sums[:, CLICKS])
 
-    def counts_where(self, name: str, value: str) -> tuple[Array, Array, Array]:
+    def counts_where(self, name: str, value: Any) -> tuple[Array, Array, Array]:
         """Return tries, clicks and exposure, each [ads], on the requests whose context had this name and value."""
-        feature = np.uint32(feature_of(key_of(name), key_of(str(value))))
+        feature = np.uint32(feature_of(key_of(name), key_of(text_of(value))))
         tries, clicks, exposure = self.in_context(np.arange(self.ads), np.full(self.ads, feature)).T
         return tries, clicks, np.maximum(exposure, clicks)
 
@@ -156,9 +157,9 @@ def _value_named(name: str, names: Ragged, values: Ragged, missing: Any) -> Arra
 
 def _spelled(keys: Array, known: Iterable[Any]) -> Array:
     """Return for each key the known value whose text has that key, or None."""
-    known = list({str(value): value for value in known}.values())
+    known = {text_of(value): value for value in known}
     index, values = KeyIndex(), np.full(len(known) + 1, None, object)
-    values[index.add(keys_of([str(value) for value in known]))] = known
+    values[index.add(keys_of(list(known)))] = list(known.values())
     spelled: Array = values[index.find(keys)]
     return spelled
 

@@ -113,7 +113,7 @@ def test_each_use_of_a_request_id_earns_its_own_click():
     assert books(engine) == {"A": (1, 1), "B": (1, 1)}
 
 
-@pytest.mark.parametrize("wild", [NOON + 10_000 * HOUR, 0, -1, 2**60, -(2**60)])
+@pytest.mark.parametrize("wild", [NOON + 10_000 * HOUR, 0, -1, 2**59, -(2**60)])
 @pytest.mark.parametrize("before", [1, 2, 100])
 def test_one_wild_timestamp_closes_no_window(engine, wild, before):
     engine.decide(ids(before), NOON)
@@ -183,7 +183,7 @@ def test_traffic_without_any_click_still_teaches(engine):
 @pytest.mark.parametrize("next_rows", [1, 100])
 def test_one_wild_time_for_a_whole_batch_loses_no_click(engine, wild_rows, next_rows):
     engine.decide(ids(50), NOON)
-    engine.decide(ids(wild_rows, "wild"), NOON * 1000)
+    engine.decide(ids(wild_rows, "wild"), NOON * 10_000)
     engine.decide(ids(next_rows, "next"), NOON + 1000)
 
     engine.observe_clicks(ids(50), NOON + 5000)

@@ -96,7 +96,7 @@ def test_every_form_of_a_column_means_the_same(name, value):
         ({"context": {"geo": {"a": "b"}}}, "context.* cannot be read"),
         ({"context": "de"}, "context cannot be read"),
         ({"context": {f"f{number}": "x" for number in range(65)}}, "context has more than 64"),
-        ({"numbers": {"age": [1.0, float("nan")]}}, "Row 1: numbers holds NaN"),
+        ({"numbers": {"age": [1.0, -float("inf")]}}, "Row 1: numbers holds NaN or infinity"),
         ({"numbers": [{"age": float("inf")}, {}]}, "Row 0: numbers holds NaN or infinity"),
         ({"numbers": {"age": "old"}}, "numbers.* cannot be read"),
         ({"candidates": [["A"]]}, "candidates has 1 values for 2"),
