@@ -1,49 +1,64 @@
 """`stream-bandit ads`: load, list, pause, resume and remove."""
 
 import difflib
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from stream_bandit.admin.ads import current_ads, publish_ads
+from stream_bandit.admin.ads import current_ads, load_ads, publish_ads
+from stream_bandit.cli.ad_changes import field_text, plan_as_json, print_plan
+from stream_bandit.cli.options import DateOrderFlag
 from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
 from stream_bandit.cli.settings import KAFKA, with_settings
-from stream_bandit.engine import LIMIT_FIELDS, Ad, parse_ad
+from stream_bandit.engine import Ad
 from stream_bandit.errors import InvalidInput
-from stream_bandit.kafka.topics import check_topics
 from stream_bandit.settings import Settings
-from stream_bandit.tables import look_alikes, read_records
-from stream_bandit.times import iso_time
 
 app = typer.Typer(help="Change or list the catalog.\n\nExample: stream-bandit ads load ads.csv")
 AdIds = Annotated[list[str], typer.Argument(metavar="ID...", help="The ads' ids.")]
 
 
 @app.command()
-@with_settings(*KAFKA)
-def load(settings: Settings, file: Annotated[Path, typer.Argument(help="CSV, JSON or JSON Lines.")]) -> None:
-    """Add ads, or replace those with the same ids.
+@with_settings(*KAFKA, "database", "timezone")
+def load(
+    settings: Settings,
+    file: Annotated[Path, typer.Argument(help="CSV, .xlsx, JSON, JSON Lines, Parquet or Avro.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would change, and write nothing.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Each row is a whole ad: clear the fields that the file does not have.")
+    ] = False,
+    date_order: DateOrderFlag = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add ads, or change the columns that the file has in ads with the same ids. An empty cell clears its field.
 
     An ad_id column is enough. A column such as features.colour gives a feature. A file with a bad row loads nothing.
 
-    Example: stream-bandit ads load ads.csv --brokers localhost:9092
+    Example: stream-bandit ads load ads.csv --dry-run --brokers localhost:9092
     """
-    ads = _read_ads(file)
-    check_topics(settings, "catalog")
-    publish_ads(settings, ads)
-    print_line(f"Loaded {counted(len(ads), 'ad')} into {settings.topic('catalog')}.")
-    warnings = look_alikes((ad.ad_id for ad in ads), "ads")
-    warnings += look_alikes((ad.campaign_id for ad in ads if ad.campaign_id), "campaigns")
-    for sentence in warnings + _conflicting_limits(ads):
+    notes: list[str] = []
+    plan = load_ads(settings, file, replace=replace, dry_run=dry_run, date_order=date_order, note=notes.append)
+    notes += plan.warnings
+    if as_json:
+        print_json({"dry_run": dry_run, **plan_as_json(plan), "notes": notes})
+        return
+    added, changed, unchanged = len(plan.added), len(plan.changed), len(plan.unchanged)
+    print_line(
+        f"{'Would load' if dry_run else 'Loaded'} {counted(added + changed + unchanged, 'ad')} into "
+        f"{settings.topic('catalog')}: {added:,} added, {changed:,} changed, {unchanged:,} unchanged."
+    )
+    print_plan(plan)
+    for sentence in notes:
         print_line(sentence)
+    if dry_run:
+        print_line("This was a dry run, and nothing was written.")
 
 
 @app.command("list")
 @with_settings(*KAFKA, "database")
 def list_ads(settings: Settings, as_json: AsJson = False) -> None:
-    """List the ads in the catalog. The JSON form can be loaded again.
+    """List the ads in the catalog. The JSON form can be loaded again, with `ads load --replace`.
 
     Example: stream-bandit ads list --json
     """
@@ -102,67 +117,4 @@ def _find(settings: Settings, ad_ids: list[str]) -> list[Ad]:
 
 def _details(ad: Ad) -> str:
     fields = {name: value for name, value in ad.record().items() if name not in ("ad_id", "active")}
-    fields |= {name: iso_time(fields[name]) for name in ("starts_at", "ends_at") if name in fields}
-    return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
-
-
-def _read_ads(path: Path) -> list[Ad]:
-    """Return the ads in a file. If any row is bad, raise an error that names it."""
-    ads: dict[str, tuple[str, Ad]] = {}
-    for where, row in read_records(path):
-        if not row:
-            continue
-        try:
-            ad = parse_ad(_nested(row))
-            first, earlier = ads.setdefault(ad.ad_id, (where, ad))
-            if earlier != ad:
-                raise InvalidInput(f"the ad {ad.ad_id!r} is also in {first}, with other values")
-        except InvalidInput as error:
-            raise InvalidInput(f"{path}: {where}: {str(error).rstrip('.')}. Nothing was loaded.") from None
-    if not ads:
-        raise InvalidInput(f"{path} holds no ads. It needs an ad_id column, and a row for each ad.")
-    return [ad for _, ad in ads.values()]
-
-
-def _conflicting_limits(ads: list[Ad]) -> list[str]:
-    """Return a sentence for each limit that the ads of one campaign state differently."""
-    stated: dict[tuple[str, str], set[int]] = {}
-    for ad in ads:
-        for field in LIMIT_FIELDS:
-            if ad.campaign_id is not None and (limit := getattr(ad, field)) is not None:
-                stated.setdefault((ad.campaign_id, field), set()).add(limit)
-    return [
-        f"The ads of campaign {campaign!r} share one {field} but state several. The lowest applies: {min(limits):,}."
-        for (campaign, field), limits in stated.items()
-        if len(limits) > 1
-    ]
-
-
-def _nested(row: dict[str, Any]) -> dict[str, Any]:
-    """Return a row as an ad's fields. A flat file writes a map as columns such as features.colour, or as JSON."""
-    record = {name: _unpacked(name, value) for name, value in row.items() if "." not in name}
-    if "ad_id" not in record:
-        raise InvalidInput("ad_id is missing: the file needs a column of that name, filled in every row")
-    if unknown := sorted(record.keys() - Ad.model_fields.keys()):
-        raise InvalidInput(
-            f"{unknown[0]!r} is not a field. Name it features.{unknown[0]} to keep it as a feature, "
-            f"or use one of: {', '.join(Ad.model_fields)}"
-        )
-    for name, value in row.items():
-        field, dot, key = name.partition(".")
-        if dot:
-            if not isinstance(record.setdefault(field, {}), dict) or key in record[field]:
-                raise InvalidInput(f"{name} clashes with the value given for {field}")
-            record[field][key] = value if field == "features" else _unpacked(name, value)
-    if isinstance(features := record.get("features"), dict):
-        record["features"] = {key: value for key, value in features.items() if value not in (None, "")}
-    return record
-
-
-def _unpacked(name: str, value: Any) -> Any:
-    if name.endswith("_id") or not isinstance(value, str) or not value.startswith(("{", "[")):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{name} starts like JSON, but is not: {error}") from None
+    return " ".join(f"{name}={field_text(name, value)}" for name, value in fields.items())

@@ -4,8 +4,9 @@ import csv
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,7 @@ Note = Callable[[str], object]  # It is told, in a sentence, of each choice in r
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]\[\"\d])")
 
 
-def _ignore(_sentence: str) -> None:
+def ignore_note(_sentence: str) -> None:
     pass
 
 
@@ -79,7 +80,7 @@ def read_table(
     path: Path,
     expect: Collection[str] = (),
     translate: Callable[[Iterator[Record]], Iterator[Record]] = iter,
-    note: Note = _ignore,
+    note: Note = ignore_note,
 ) -> Iterator[Chunk]:
     """Return the file's rows in chunks of bounded size. Read them within `naming_file(path)`.
 
@@ -90,18 +91,37 @@ def read_table(
     return chunks or chunks_of(translate(records or iter(())))
 
 
-def _records_in(chunks: Iterator[Chunk]) -> Iterator[Record]:
-    for chunk in chunks:
-        rows = pa.record_batch(chunk.columns).to_pylist(maps_as_pydicts="strict")
-        for number, fields in zip(chunk.numbers.tolist(), rows, strict=False):
-            yield Record(chunk.unit, number, fields)
+def read_records(
+    path: Path, expect: Collection[str], most_rows: int, most_bytes: int, note: Note = ignore_note
+) -> list[Record]:
+    """Return all of a file's records, with fields by plain name and None for an empty one.
+
+    Call this within `naming_file(path)`. Rows are counted before they are converted, so too many are refused quickly.
+    """
+    chunks, records = _open(path, expect, note, most_bytes)
+    too_many = InvalidInput(f"it has more than the limit of {most_rows:,} rows.")
+    if records is not None:
+        if len(found := list(islice(records, most_rows + 1))) > most_rows:
+            raise too_many
+    else:
+        kept, rows = [], 0
+        for chunk in chunks or ():
+            kept.append(chunk)
+            if (rows := rows + len(chunk)) > most_rows:
+                raise too_many
+        found = [record for chunk in kept for record in _records_in(chunk)]
+    for at, record in enumerate(found):
+        values = (None if value == "" else value for value in record.fields.values())
+        found[at] = record._replace(fields=dict(zip(_plain_names(tuple(record.fields)), values, strict=True)))
+    return found
 
 
-def read_records(path: Path | str, expect: Collection[str] = ("ad_id",)) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield where each record is, such as "row 7", and its fields by plain name. Empty fields are left out."""
-    with naming_file(Path(path)):
-        chunks, records = _open(Path(path), expect, _ignore)
-        for unit, number, fields in records or _records_in(chunks or iter(())):
-            check_titles(fields)
-            filled = {plain_name(title): value for title, value in fields.items() if value not in (None, "")}
-            yield f"{unit} {number}", filled
+def _records_in(chunk: Chunk) -> Iterator[Record]:
+    rows = pa.record_batch(chunk.columns).to_pylist(maps_as_pydicts="strict")
+    return (Record(chunk.unit, number, fields) for number, fields in zip(chunk.numbers.tolist(), rows, strict=False))
+
+
+@lru_cache(maxsize=64)
+def _plain_names(titles: tuple[str, ...]) -> list[str]:
+    check_titles(titles)
+    return list(map(plain_name, titles))

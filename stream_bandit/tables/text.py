@@ -10,7 +10,7 @@ import pyarrow as pa
 from stream_bandit import limits
 from stream_bandit.errors import InvalidInput
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _SAMPLE_BYTES = 16 * 1024 * 1024
 _BLOCK_BYTES = 1024 * 1024
 
@@ -44,7 +44,7 @@ def encoding_of(path: Path) -> str:
     with pa.input_stream(path) as stream:
         sample = stream.read(_SAMPLE_BYTES + 1)  # The extra byte shows that the sample may end inside a character.
     found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"] or "utf-8"
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextIO:

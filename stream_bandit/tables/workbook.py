@@ -22,6 +22,8 @@ from stream_bandit.tables.text import in_mib
 _Row = tuple[int, list[str]]  # A row's number, and its cells.
 _MOST_ROWS = 1_048_576  # A sheet has no more.
 _BYTES_PER_CELL = 8
+_MERGED_CELL = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
+_FORMULA_WITH_NO_RESULT = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 _TOO_LARGE = (
     f"the workbook expands to more than the limit of {in_mib(limits.MAX_WORKBOOK_BYTES)}. "
     "Delete what is not needed, or save the sheet as CSV."
@@ -86,15 +88,43 @@ def _best(tables: list[_Table], expect: Collection[str]) -> _Table:
 
 def _filled_rows(sheet: Any) -> Iterator[_Row]:
     sheet.reset_dimensions()  # Some programs state a wrong size, which would cut the table short.
+    merges = _inspect(sheet)
+    merged: dict[int, tuple[int, str]] = {}  # By column, the last row and the text of its latest merged cell.
     size = 0
     for number, row in enumerate(sheet.rows, 1):
         cells = ["" if cell.value is None else _text(cell) for cell in row]
+        for column, last in merges.get(number, ()):
+            merged[column] = last, "".join(cells[column : column + 1])
+        for column, (last, text) in merged.items() if any(cells) else ():
+            if number <= last:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = text
         # The zip's own size counts neither the gaps between cells nor each use of a shared string.
         size += sum(map(len, cells)) + _BYTES_PER_CELL * len(cells)
         if size > limits.MAX_WORKBOOK_BYTES or number > _MOST_ROWS:
             raise InvalidInput(_TOO_LARGE)
         if any(cells):
             yield number, cells
+
+
+def _inspect(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """Return the column and last row of each merged cell by its first row, and refuse a formula with no result.
+
+    When it streams a sheet, openpyxl gives both as empty cells, which would clear an ad's fields.
+    """
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as source:
+        xml = source.read()
+    if b"<f" in xml and (formula := _FORMULA_WITH_NO_RESULT.search(xml)):
+        raise InvalidInput(
+            f"the formula in {formula[1].decode()} of the sheet {sheet.title!r} has no stored result. "
+            "Open the workbook in a spreadsheet program, and save it."
+        )
+    merges: dict[int, list[tuple[int, int]]] = {}
+    for found in _MERGED_CELL.finditer(xml):
+        merges.setdefault(int(found[2]), []).append((column_index_from_string(found[1].decode()) - 1, int(found[3])))
+    return merges
 
 
 def _text(cell: Any) -> str:

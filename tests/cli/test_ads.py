@@ -1,5 +1,81 @@
+import json
+from contextlib import closing
+
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Producer, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from stream_bandit.admin import ads
+from stream_bandit.store import Store
+from stream_bandit.timing import SystemClock
+
+SHOES = {"ad_id": "shoes", "active": False, "pricing": "cpc", "bid_micros": 400, "total_budget_micros": 9000}
+
+
+def test_load_prints_and_makes_only_the_changes_that_the_file_has(deployed, file_of):
+    deployed("ads", "load", file_of(json.dumps([SHOES, {"ad_id": "hats"}])))
+    before = deployed("ads", "list", "--json").json
+    edits = file_of("ad_id,bid_micros,targeting_not.geo\nshoes,500,de\nhats,,\nbags,,fr\n")
+
+    tried = deployed("ads", "load", edits, "--dry-run").out.splitlines()
+    assert deployed("ads", "list", "--json").json == before
+    loaded = deployed("ads", "load", edits).out.splitlines()
+
+    assert loaded[0].endswith(": 1 added, 1 changed, 1 unchanged.") and tried[0].startswith("Would load 3 ads")
+    assert loaded[1:] == tried[1:-1]
+    assert loaded[1:] == [
+        'added bags  targeting_not.geo=["fr"]',
+        "changed shoes",
+        "  bid_micros: 400 -> 500",
+        '  targeting_not.geo: (none) -> ["de"]',
+    ]
+    assert deployed("ads", "list", "--json").json[2] == SHOES | {"bid_micros": 500, "targeting_not": {"geo": ["de"]}}
+
+    replaced = deployed("ads", "load", file_of("ad_id\nshoes\n"), "--replace", "--json").json
+    assert replaced["changed"][0]["fields"]["total_budget_micros"] == {"old": 9000, "new": None}
+    assert deployed("ads", "list", "--json").json[2] == {"ad_id": "shoes", "active": True}
+
+
+def test_dates_are_read_in_the_workers_zone(deployed, file_of, database, prefix):
+    load = [
+        "ads",
+        "load",
+        file_of("ad_id,ends_at\nshoes,01/07/2030\n"),
+        "--date-order",
+        "dmy",
+        "--timezone",
+        "Asia/Tokyo",
+    ]
+    assert "2030-07-01T15:00" in deployed(*load).out
+    with closing(Store(database, prefix)) as store:
+        store.check_in("worker", {"timezone": "Europe/Berlin"}, SystemClock().now_ms())
+
+    assert "not the Asia/Tokyo given here" in deployed(*load).out
+    assert 'ends_at="2030-07-01T22:00:00.000Z"' in deployed("ads", "list").out
+
+
+def test_load_does_not_undo_a_change_made_while_it_ran(deployed, file_of, monkeypatch):
+    deployed("ads", "load", file_of("ad_id\nshoes\n"))
+    plan_load = ads.plan_load
+
+    def plan_while_paused(*arguments):
+        deployed("ads", "pause", "shoes")
+        return plan_load(*arguments)
+
+    monkeypatch.setattr(ads, "plan_load", plan_while_paused)
+
+    assert "Run the command again" in deployed("ads", "load", file_of("ad_id,name\nshoes,Red\n")).error
+    assert deployed("ads", "list", "--json").json == [{"ad_id": "shoes", "active": False}]
+
+
+def test_topic_that_lost_records_is_not_trusted_without_the_database(deployed, file_of, monkeypatch, brokers, prefix):
+    deployed("ads", "load", file_of(json.dumps(SHOES)))
+    admin = AdminClient({"bootstrap.servers": brokers})
+    [deleted] = admin.delete_records([TopicPartition(f"{prefix}catalog", 0, 1)]).values()
+    deleted.result()
+    monkeypatch.delenv("STREAM_BANDIT_DATABASE")
+
+    assert "Pass --database" in deployed("ads", "load", file_of("ad_id,name\nshoes,Red\n")).error
 
 
 def test_bad_row_is_named_and_nothing_is_loaded(deployed, file_of):
@@ -41,7 +117,7 @@ def test_pause_resume_and_remove_keep_the_other_fields(deployed, file_of, monkey
 
 def test_campaigns_that_look_alike_are_pointed_out(deployed, file_of):
     loaded = deployed("ads", "load", file_of("ad_id,campaign_id\nshoes,summer\nhats,Summer\ncaps,summer\n"))
-    assert loaded.out.splitlines()[1:] == ["'summer' and 'Summer' look alike, and count as two campaigns."]
+    assert loaded.out.splitlines()[4:] == ["'summer' and 'Summer' look alike, and count as two campaigns."]
 
 
 def test_list_shows_times_as_dates_and_an_empty_feature_is_none(deployed, file_of):

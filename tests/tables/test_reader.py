@@ -7,7 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from stream_bandit import InvalidInput
-from stream_bandit.tables import read_records, read_table
+from stream_bandit.tables import naming_file, read_records, read_table
 
 ADS = [{"ad_id": "007", "active": "true"}, {"ad_id": "hüte, rot"}]
 
@@ -16,6 +16,13 @@ def saved(tmp_path, content, name="ads.txt"):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def records_in(path):
+    """Return each record's filled fields."""
+    with naming_file(path):
+        records = read_records(path, ["ad_id"], most_rows=10, most_bytes=10**6)
+    return [{name: value for name, value in record.fields.items() if value is not None} for record in records]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +41,7 @@ def saved(tmp_path, content, name="ads.txt"):
 )
 def test_files_as_people_save_them_give_the_same_records(tmp_path, text):
     path = saved(tmp_path, text)
-    assert [record for _, record in read_records(path)] == ADS
+    assert records_in(path) == ADS
     assert [chunk.columns["ad_id"].to_pylist() for chunk in read_table(path, ["ad_id"])] == [["007", "hüte, rot"]]
 
 
@@ -49,9 +56,16 @@ def test_each_encoding_gives_the_same_text(tmp_path, encoding, form, name):
     assert ["Windows-1252" in note for note in notes] == [True] * (encoding == "cp1252")
 
 
-def test_first_accent_may_come_far_down_the_file(tmp_path):
-    path = saved(tmp_path, ("ad_id\n" + "plain\n" * 400_000 + "thé\n").encode("cp1252"))
+@pytest.mark.parametrize(("encoding", "megabytes"), [("cp1252", 3), ("utf-8", 18)])
+def test_first_accent_may_come_far_down_the_file(tmp_path, encoding, megabytes):
+    path = saved(tmp_path, ("ad_id\n" + ("Red shoes " * 100 + "\n") * 1000 * megabytes + "thé\n").encode(encoding))
     assert list(read_table(path, ["ad_id"]))[-1].columns["ad_id"][-1].as_py() == "thé"
+
+
+def test_plain_ascii_gets_no_note_about_its_encoding(tmp_path):
+    notes = []
+    list(read_table(saved(tmp_path, "ad_id,name\nshoes,Red shoes on sale\nhats,Summer hats\n"), note=notes.append))
+    assert notes == []
 
 
 def test_first_row_may_hold_a_long_list(tmp_path):
@@ -67,7 +81,7 @@ def test_binary_and_compressed_formats_give_the_same_records(tmp_path):
         fastavro.writer(file, {"type": "record", "name": "Ad", "fields": fields}, ADS)
     saved(tmp_path, gzip.compress("ad_id;active\n007;true\nhüte, rot;\n".encode()), "ads.csv.gz")
 
-    assert [[record for _, record in read_records(path)] for path in tmp_path.iterdir()] == [ADS] * 3
+    assert [records_in(path) for path in tmp_path.iterdir()] == [ADS] * 3
 
 
 def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
@@ -78,7 +92,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
 
 @pytest.mark.parametrize("text", ["", "\n\n", "ad_id,active", "ad_id\n", "[]"])
 def test_a_file_with_no_rows_has_no_records(tmp_path, text):
-    assert list(read_records(saved(tmp_path, text))) == []
+    assert records_in(saved(tmp_path, text)) == []
 
 
 @pytest.mark.parametrize(
@@ -99,13 +113,13 @@ def test_a_file_with_no_rows_has_no_records(tmp_path, text):
 )
 def test_an_unusable_file_is_named_with_the_cause(tmp_path, content, cause):
     with pytest.raises(InvalidInput, match=f"ads.txt: .*{cause}"):
-        list(read_records(saved(tmp_path, content)))
+        records_in(saved(tmp_path, content))
 
 
 def test_a_key_keeps_its_case_unless_the_whole_title_is_in_capitals(tmp_path):
     path = tmp_path / "ads.csv"
     path.write_text("AD_ID,TARGETING.GEO,targeting.OS,Targeting.deviceType\nshoes,de,ios,phone\n")
 
-    [(_, record)] = read_records(path)
+    [record] = records_in(path)
 
     assert list(record) == ["ad_id", "targeting.geo", "targeting.OS", "targeting.deviceType"]

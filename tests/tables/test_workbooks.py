@@ -48,6 +48,17 @@ def test_visible_sheet_with_the_expected_columns_is_read_and_named(tmp_path):
     assert notes == ["Only the sheet 'ads' was read."]
 
 
+def test_cell_that_is_merged_over_rows_belongs_to_each(tmp_path):
+    rows = [["Plan"], ["ad_id", "campaign_id"], ["a", "summer"], ["b"], ["c"]]
+    path = saved_workbook(tmp_path, merged=["A1:B1", "B3:B4"], ads=rows)
+    assert [row["campaign_id"] for row in rows_of(path)] == ["summer", "summer", None]
+
+
+def test_formula_that_was_never_calculated_is_not_taken_for_an_empty_cell(tmp_path):
+    with pytest.raises(InvalidInput, match=r"formula in B2 .* no stored result"):
+        rows_of(saved_workbook(tmp_path, ads=[["ad_id", "max_impressions"], ["a", "=2*500"]]))
+
+
 def test_two_sheets_that_fit_are_refused(tmp_path):
     with pytest.raises(InvalidInput, match="'june' and 'july'"):
         rows_of(saved_workbook(tmp_path, june=ADS, july=ADS))

@@ -1,7 +1,7 @@
 import openpyxl
 
 
-def saved_workbook(folder, **sheets):
+def saved_workbook(folder, merged=(), **sheets):
     """Save sheets of rows. A cell given as (value, format) has that number format."""
     book = openpyxl.Workbook()
     book.remove(book.active)
@@ -13,5 +13,7 @@ def saved_workbook(folder, **sheets):
                 value, form = given if isinstance(given, tuple) else (given, None)
                 cell = sheet.cell(row, column, value)
                 cell.number_format = form or cell.number_format
+        for cells in merged:
+            sheet.merge_cells(cells)
     book.save(folder / "book.xlsx")
     return folder / "book.xlsx"
