@@ -1,5 +1,7 @@
 """A made-up ad market with known click rates: 200 ads under every kind of rule, and a day's curve of traffic."""
 
+from itertools import compress
+
 import numpy as np
 
 MIDNIGHT = 1_751_328_000_000  # 2025-07-01T00:00:00Z
@@ -7,6 +9,8 @@ HOUR, DAY = 3_600_000, 86_400_000
 WINDOW_S = 1800
 PLACEMENTS = {"top": 1.6, "feed": 1.0, "side": 0.4}  # with how much each lifts click rates
 GEOS, DEVICES = ["us", "de", "fr", "jp", "br"], ["phone", "desktop"]
+TOPICS = ["golf", "cars", "news", "food", "travel", "crime"]
+SCHEDULES = [["mon-fri 09:00-17:00"], ["22:30-01:15"], ["tue 06:00-12:00", "sat,sun"], ["00:20-23:40"]]
 
 
 def traffic_share(start, end):
@@ -49,7 +53,17 @@ class Market:
             ad["ends_at"] = ad["starts_at"] + int(rng.integers(HOUR, 2 * DAY))
         if rng.random() < 0.4:
             ad |= {"frequency_cap": int(rng.integers(1, 4)), "frequency_window_s": int(rng.choice([3600, 86_400]))}
-        return ad
+            if number % 2 and number >= 110:
+                ad["frequency_scope"] = "advertiser"
+            elif "campaign_id" in ad:
+                ad["frequency_scope"] = "campaign"
+        if rng.random() < 0.2:
+            ad["targeting"] = {**ad.get("targeting", {}), "topic": rng.choice(TOPICS[:-1], 2, replace=False).tolist()}
+        if rng.random() < 0.3:
+            ad["targeting_not"] = {"topic": TOPICS[-1:]} if number % 2 else {"geo": [GEOS[number % 5]]}
+        if rng.random() < 0.25:
+            ad["schedule"] = SCHEDULES[rng.integers(len(SCHEDULES))]
+        return ad | {"advertiser_id": f"brand{number // 4}"}
 
     def requests(self, start, end, count=None):
         rng = self.rng
@@ -62,11 +76,19 @@ class Market:
             (rng.random(count) ** 2 * self.daily_requests / 20).astype(int).tolist(),
             rng.choice(GEOS, count).tolist(),
             rng.choice(DEVICES, count).tolist(),
+            (rng.random((count, len(TOPICS))) < 0.25).tolist(),
             strict=True,
         )
         return [
-            {"request_id": f"r{n}", "time": t, "placement": p, "user_id": f"u{u}", "context": {"geo": g, "device": d}}
-            for n, t, p, u, g, d in columns
+            {
+                "request_id": f"r{number}",
+                "time": time,
+                "placement": placement,
+                "user_id": f"u{user}",
+                "context": {"geo": geo, "device": device},
+                "tags": {"topic": list(compress(TOPICS, topics))},
+            }
+            for number, time, placement, user, geo, device, topics in columns
         ]
 
     def render_delay(self):

@@ -5,26 +5,70 @@ from collections import Counter, defaultdict
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+DAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+
+
+def given(record, name):
+    """A blank id is no id."""
+    return record.get(name) if (record.get(name) or "").strip() else None
+
+
+def values_of(request, name):
+    return {(request.get("context") or {}).get(name), *(request.get("tags") or {}).get(name, ())}
+
+
+def is_scheduled(entry, clock):
+    """Whether a wall clock shows a time in an entry such as "mon-fri,sun 22:00-06:00". Either part may be left out."""
+    words = entry.split()
+    days = words.pop(0) if words[0][0].isalpha() else "mon-sun"
+    start, end = (words[0] if words else "00:00-24:00").split("-")
+    now, day = clock.strftime("%H:%M"), clock.weekday()
+    if end <= start and now < end:  # These are the small hours of a span that began the day before.
+        day -= 1
+    elif now < start or start < end <= now:
+        return False
+    ranges = [(DAYS.index(item[:3]), DAYS.index(item[-3:])) for item in days.split(",")]
+    return any((day - first) % 7 <= (last - first) % 7 for first, last in ranges)
+
 
 class Referee:
     def __init__(self, ads, timezone="UTC"):
-        self.ads = {ad["ad_id"]: ad for ad in ads}
         self.zone = ZoneInfo(timezone)
         self.impressions, self.nanos, self.seen = Counter(), Counter(), defaultdict(list)
-        self.limits = {}
+        self.set_ads(ads)
+
+    def set_ads(self, ads):
+        """Replace the catalog. What has been served still counts."""
+        self.ads = {ad["ad_id"]: ad for ad in ads}
+        self.limits, self.caps = {}, defaultdict(set)
         for ad in ads:
+            if "frequency_cap" in ad:
+                owner = self.owner(ad, ad.get("frequency_scope", "ad"))
+                self.caps[owner].add((ad["frequency_cap"], ad["frequency_window_s"]))
             for name in {"max_impressions", "total_budget_micros", "daily_budget_micros"} & ad.keys():
                 self.limits[self.account(ad), name] = min(ad[name], self.limit(ad, name))
 
     @staticmethod
     def account(ad):
-        return ("campaign", ad["campaign_id"]) if "campaign_id" in ad else ("ad", ad["ad_id"])
+        return ("campaign", ad["campaign_id"]) if given(ad, "campaign_id") else ("ad", ad["ad_id"])
+
+    @staticmethod
+    def owner(ad, scope):
+        return scope, given(ad, f"{scope}_id")
+
+    def cap_owners(self, ad, request):
+        """Those of the ad, its campaign and its advertiser that have a frequency cap, if the user is known."""
+        owners = [self.owner(ad, scope) for scope in ("ad", "campaign", "advertiser")]
+        return [owner for owner in owners if owner in self.caps] if given(request, "user_id") else []
 
     def limit(self, ad, name):
         return self.limits.get((self.account(ad), name), math.inf)
 
+    def clock(self, request):
+        return datetime.fromtimestamp(request["time"] // 1000, self.zone)
+
     def day(self, request):
-        return datetime.fromtimestamp(request["time"] // 1000, self.zone).date()
+        return self.clock(request).date()
 
     def objection(self, ad_id, request):
         """The rule that forbids this ad now, or None. Pacing and cpc budgets are estimates, and are not judged."""
@@ -34,12 +78,16 @@ class Referee:
             return "paused"
         if ad_id in request.get("exclude", ()) or ad_id not in (request.get("candidates") or [ad_id]):
             return "request"
-        if ad.get("placements") and request["placement"] not in ad["placements"]:
+        if ad.get("placements") and (given(request, "placement") or "default") not in ad["placements"]:
             return "placements"
-        if any(request["context"].get(name) not in values for name, values in ad.get("targeting", {}).items()):
+        if any(values_of(request, name).isdisjoint(values) for name, values in ad.get("targeting", {}).items()):
             return "targeting"
+        if any(values_of(request, name) & set(values) for name, values in ad.get("targeting_not", {}).items()):
+            return "targeting_not"
         if not ad.get("starts_at", time) <= time < ad.get("ends_at", time + 1):
             return "flight"
+        if ad.get("schedule") and not any(is_scheduled(entry, self.clock(request)) for entry in ad["schedule"]):
+            return "schedule"
         if self.impressions[account] >= self.limit(ad, "max_impressions"):
             return "max_impressions"
         if ad.get("pricing") == "cpm":
@@ -47,10 +95,10 @@ class Referee:
                 return "total_budget"
             if self.nanos[account, self.day(request)] + ad["bid_micros"] > 1000 * self.limit(ad, "daily_budget_micros"):
                 return "daily_budget"
-        if "frequency_cap" in ad and request.get("user_id"):
-            near = [t for t in self.seen[request["user_id"], ad_id] if abs(time - t) < 1000 * ad["frequency_window_s"]]
-            if len(near) >= ad["frequency_cap"]:
-                return "frequency_cap"
+        for owner in self.cap_owners(ad, request):
+            for cap, window_s in self.caps[owner]:
+                if sum(abs(time - t) < 1000 * window_s for t in self.seen[request["user_id"], owner]) >= cap:
+                    return "frequency_cap"
         return None
 
     def eligible(self, request):
@@ -65,5 +113,5 @@ class Referee:
         if rendered and ad.get("pricing") == "cpm":
             self.nanos[self.account(ad)] += ad["bid_micros"]
             self.nanos[self.account(ad), self.day(request)] += ad["bid_micros"]
-        if "frequency_cap" in ad and request.get("user_id"):
-            self.seen[request["user_id"], ad_id].append(request["time"])
+        for owner in self.cap_owners(ad, request):
+            self.seen[request["user_id"], owner].append(request["time"])

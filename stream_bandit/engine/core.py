@@ -36,7 +36,7 @@ from stream_bandit.engine.outcomes.tracker import TrackerWatch
 from stream_bandit.engine.periods import Calendar, forget_past_periods, known_zone
 from stream_bandit.engine.retention import Retention
 from stream_bandit.engine.rules.budget_controller import BudgetController, LeaseStatus
-from stream_bandit.engine.rules.caps import FrequencyLog
+from stream_bandit.engine.rules.frequency_log import FrequencyLog
 from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.engine.rules.pacing import Pacing
 from stream_bandit.engine.rules.rulebook import Rulebook
@@ -194,15 +194,16 @@ class Core:
 
     def explain(self, request: Requests) -> list[dict[str, Any]]:
         """Return each ad's standing for one request. This may fit the policy, so use an engine that is not serving."""
-        features, held_back, reasons = self._prepare(request), None, {}
+        features, held_back, reasons, capped = self._prepare(request), None, {}, {}
         if rules := self._rules():
             self._budgets.reset_headroom()
             headroom = self._limits.headroom(request, self._calendar.hour_at(int(request.time[0])))
             held_back = self._limits.held_back(rules, headroom, request)
-            reasons = dict.fromkeys(held_back.by_request.values.tolist(), "frequency_cap") | headroom.reasons()
+            capped = rules.caps.scopes_reached(held_back.by_request.values)
+            reasons = dict.fromkeys(capped, "frequency_cap") | headroom.reasons()
         choices = self._selector.choice_set(request, features, held_back)
         rates = np.array([arm["rate"] for arm in self._metrics.arms()])
-        return explain_choices(self._catalog, request, choices, reasons, rates)
+        return explain_choices(self._catalog, request, choices, reasons, capped, rates)
 
     def replay(self, requests: Requests, decisions: DecisionRows) -> None:
         """Take in decisions that were made before, exactly as if they had just been made here."""
@@ -214,8 +215,8 @@ class Core:
             self._time.observe_replayed(times)
             self._open(requests, self._encoder.encode(requests), drawn := self._in_own_numbers(drawn))
             self._budgets.reset_headroom()
-            if self._catalog.with_rules:
-                self._frequency_log.record(requests, drawn)
+            if rules := self._rules():
+                self._frequency_log.record(rules.caps, requests, drawn)
 
     def show(self, requests: Requests, features: Ragged, decisions: DecisionRows) -> None:
         """Learn from ads that the caller chose after `probabilities`, which also gave it these features."""

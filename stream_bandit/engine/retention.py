@@ -16,7 +16,7 @@ from stream_bandit.engine.event_time import EventTime
 from stream_bandit.engine.join.impressions import OpenImpressions
 from stream_bandit.engine.outcomes.billing import ACCOUNTS
 from stream_bandit.engine.periods import DAY_MS, DAY_SPEND
-from stream_bandit.engine.rules.caps import FrequencyLog
+from stream_bandit.engine.rules.frequency_log import FrequencyLog
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import Ledger
 from stream_bandit.evidence.ledger import FREED_TOTALS, ONLY_ROW
@@ -74,12 +74,10 @@ class Retention:
     def compact_catalog(self) -> None:
         """Renumber ads and prices. No decision or unsaved row may be holding the old numbers."""
         self._caps.sweep(self._time.certain)
-        ad_columns, price = (self._impressions["ad"], self._caps.ads), self._impressions["price"]
-        if renumbered := self._catalog.compact(ad_columns, [price]):
+        ad, price = self._impressions["ad"], self._impressions["price"]
+        if renumbered := self._catalog.compact([ad], [price]):
             new_index, new_price = renumbered
-            for column in ad_columns:
-                column[:] = new_index[column]
-            price[:] = new_price[price]
+            ad[:], price[:] = new_index[ad], new_price[price]
 
     def save(self, changes_only: bool) -> State:
         return {"last_day": self._last_day}

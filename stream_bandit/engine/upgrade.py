@@ -38,6 +38,8 @@ def _tables(arrays: Arrays) -> State:
             if "flags" in batch:
                 batch["flags"] |= np.where(batch["flags"] & AWAITS_RENDER, 0, RENDERED).astype(np.uint8)
                 batch["slot"] = np.zeros(len(batch["key"]), np.uint8)
+            if old == "sightings":
+                batch["owner"] = batch.pop("ad")
             if "campaign" in batch:
                 batch["advertiser"] = np.zeros_like(batch["campaign"])
             state[path] = Table([batch])
@@ -72,7 +74,7 @@ def _snapshot(arrays: Arrays, notes: dict[str, Any]) -> State:
     # Unlike a segment, a snapshot held catalog numbers in place of keys.
     [impressions], [capped], [prices] = (state[_TABLE_PATHS[old]] for old in ("impressions", "sightings", "terms"))
     ad_keys = keys_of(notes["ad_ids"])
-    impressions["ad"], capped["ad"] = ad_keys[impressions["ad"]], ad_keys[capped["ad"]]
+    impressions["ad"], capped["owner"] = ad_keys[impressions["ad"]], ad_keys[capped["owner"]]
     impressions["price"] = price_keys(prices)[impressions["price"]]
     newest = np.arange(len(impressions["key"]) - notes["untaught"], len(impressions["key"]))
     if not notes["model_is_current"]:

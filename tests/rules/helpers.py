@@ -29,5 +29,5 @@ def figures(engine, name):
 
 
 def decide_all(engine, requests):
-    names = ("request_id", "time", "placement", "user_id", "context", "candidates", "exclude")
+    names = ("request_id", "time", "placement", "user_id", "context", "tags", "candidates", "exclude")
     return engine.decide(**{name: [request.get(name) for request in requests] for name in names})

@@ -4,18 +4,23 @@ import random
 
 import pytest
 
-from benchmarks.rules.referee import Referee
+from benchmarks.rules.referee import Referee, given
 from stream_bandit import Engine
 from tests.engine.helpers import EVERY_POLICY
 from tests.rules.helpers import HOUR, MIDNIGHT, MINUTE, decide_all, engine_of
 
 PLACEMENTS, VALUES = ["top", "side", "feed"], ["a", "b", "c"]
+# The traffic runs from 23:00 on a Monday to 01:00.
+SCHEDULES = ["mon", "tue-thu", "23:10-23:50", "sun-mon 23:30-00:20", "tue 23:45-00:30", "sat,tue 00:15-24:00"]
 
 
 def random_ad(luck, ad_id, paced, capped):
     optional = {
         "active": {"active": False},
-        "campaign": {"campaign_id": luck.choice("AXY")},
+        "campaign": {"campaign_id": luck.choice("AXY ")},
+        "advertiser": {"advertiser_id": luck.choice("AX ")},
+        "exclusions": {"targeting_not": {luck.choice(["geo", "os", "other"]): [luck.choice(VALUES)]}},
+        "schedule": {"schedule": luck.sample(SCHEDULES, luck.randint(1, 3))},
         "placements": {"placements": luck.sample(PLACEMENTS, luck.randint(1, 2))},
         "targeting": {
             "targeting": {name: luck.sample(VALUES, 2) for name in luck.sample(["geo", "os"], luck.randint(1, 2))}
@@ -29,6 +34,8 @@ def random_ad(luck, ad_id, paced, capped):
     for name, fields in optional.items():
         if luck.random() < (0.1 if name == "active" else 0.4):
             ad |= fields
+    if "frequency_cap" in ad and given(ad, f"{(scope := luck.choice(['campaign', 'advertiser']))}_id"):
+        ad["frequency_scope"] = scope
     if luck.random() < 0.7:
         ad |= {"pricing": "cpm", "bid_micros": luck.randint(500, 4000)}
         for budget in ("total_budget_micros", "daily_budget_micros")[: 1 + paced]:
@@ -48,8 +55,11 @@ def random_batches(luck, ad_ids, in_order):
                     "request_id": f"r{number}",
                     "time": now if in_order else now - luck.randint(0, MINUTE),
                     "placement": luck.choice(PLACEMENTS),
-                    "user_id": luck.choice([None, "u1", "u2", "u3", "u4"]),
+                    "user_id": luck.choice([None, " ", "u1", "u2", "u3", "u4"]),
                     "context": {name: luck.choice(VALUES) for name in ("geo", "os", "other") if luck.random() < 0.8},
+                    "tags": {
+                        name: luck.choices(VALUES, k=luck.randint(0, 3)) for name in luck.sample(["os", "geo"], 1)
+                    },
                     "candidates": luck.sample(ad_ids, 5) if luck.random() < 0.3 else None,
                     "exclude": luck.sample(ad_ids, luck.randint(0, 2)),
                 }

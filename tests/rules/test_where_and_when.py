@@ -59,7 +59,7 @@ def test_busy_placement_does_not_flatter_its_ads_elsewhere(policy):
 
 def test_explanation_names_the_rule_or_gives_the_odds():
     engine = engine_of(
-        cpm("open", 2000),
+        cpm("open", 2000, name="Open all hours", advertiser_id="acme"),
         cpm("off", 1, active=False),
         cpm("side", 1, placements=["side"]),
         cpm("french", 1, targeting={"geo": ["fr"]}),
@@ -78,7 +78,8 @@ def test_explanation_names_the_rule_or_gives_the_odds():
 
     rows = engine.explain(MIDNIGHT, user_id="u", context={"geo": "de"}, exclude=["unwanted"])
 
-    assert rows[0] == {"ad_id": "open", "excluded_by": None, "rate": 0, "value_micros": 2, "probability": 1}
+    labels = {"ad_id": "open", "name": "Open all hours", "advertiser_id": "acme", "frequency_scope": None}
+    assert rows[0] == {**labels, "excluded_by": None, "rate": 0, "value_micros": 2, "probability": 1}
     assert {row["ad_id"]: row["excluded_by"] for row in rows[1:]} == {
         "off": "paused",
         "side": "placements",

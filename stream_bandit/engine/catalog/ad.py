@@ -113,6 +113,7 @@ _OptionalId = Annotated[Id | None, BeforeValidator(_none_if_blank)]
 _Name = Annotated[str, Field(max_length=limits.MAX_NAME_CHARACTERS), AfterValidator(_storable)]
 _Entry = Annotated[str, Field(max_length=limits.MAX_ID_BYTES), AfterValidator(_usable_entry)]
 _Schedule = Annotated[list[_Entry], Field(max_length=limits.MAX_SCHEDULE_ENTRIES), BeforeValidator(_as_entries)]
+FREQUENCY_SCOPES = ("ad", "campaign", "advertiser")
 _NOT_RULES = {"ad_id", "name", "active", "features"}
 _NULL_IS_DEFAULT = {"placements", "targeting", "targeting_not", "schedule", "priority", "frequency_scope"}
 
@@ -194,6 +195,11 @@ class Ad(BaseModel):
     @property
     def offer(self) -> Offer:
         return Offer(self.campaign_id, self.pricing, self.bid_micros, self.advertiser_id)
+
+    @property
+    def cap(self) -> tuple[int, int, int]:
+        """The frequency cap, its window in seconds and its place in FREQUENCY_SCOPES, or zeros."""
+        return self.frequency_cap or 0, self.frequency_window_s or 0, FREQUENCY_SCOPES.index(self.frequency_scope)
 
     def record(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults, as JSON values."""

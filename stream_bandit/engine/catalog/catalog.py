@@ -48,11 +48,11 @@ class Catalog:
         self.version = 0
         # These are by ad index. Each has a spare last row, so that index -1 reads as no ad.
         self.ids: Array = np.full(1, None, object)
-        self._is_listed: Array = np.zeros(1, bool)  # Whether the ad is in `ads`.
+        self.is_listed: Array = np.zeros(1, bool)  # Whether the ad is in `ads`.
         self.is_active: Array = np.zeros(1, bool)
         self.features: Array = np.zeros((1, 0), np.uint32)
         self.price: Array = np.zeros(1, np.uint32)
-        self.caps: Array = np.zeros((1, 2), np.int64)  # frequency_cap and frequency_window_s, or zeros.
+        self.caps: Array = np.zeros((1, 3), np.int64)  # As `Ad.cap` gives them.
 
     def indexes_of_keys(self, keys: Array) -> Array:
         """Return the ad indexes for these keys, making new ones for ads that are not in the catalog."""
@@ -60,7 +60,7 @@ class Catalog:
         if len(self.index) >= len(self.ids):
             size = 2 * len(self.index)
             self.ids = np.concatenate([self.ids, np.full(size - len(self.ids), None, object)])
-            self._is_listed, self.is_active = resized(self._is_listed, size), resized(self.is_active, size)
+            self.is_listed, self.is_active = resized(self.is_listed, size), resized(self.is_active, size)
             self.features = resized(self.features, size)
             self.price, self.caps = resized(self.price, size), resized(self.caps, size)
             self.rules.resize(size)
@@ -79,7 +79,7 @@ class Catalog:
             raise InvalidInput(f"The catalog holds at most {limits.MAX_ADS} ads. Remove some first.")
         indexes = self.indexes_of(list(changed))
         self.ads.update(changed)
-        self._is_listed[indexes], self.is_active[indexes] = True, [ad.active for ad in changed.values()]
+        self.is_listed[indexes], self.is_active[indexes] = True, [ad.active for ad in changed.values()]
         self._set_features(indexes, [ad.features for ad in changed.values()])
         self._set_rules(indexes, list(changed.values()))
         self.version += 1
@@ -87,7 +87,7 @@ class Catalog:
     def remove(self, ids: Sequence[str]) -> None:
         if present := [ad_id for ad_id in ids if self.ads.pop(ad_id, None)]:
             indexes = self.index.find(keys_of(present))
-            self._is_listed[indexes] = self.is_active[indexes] = False
+            self.is_listed[indexes] = self.is_active[indexes] = False
             self.rules.clear(indexes)
             self.with_rules.difference_update(present)
             self.version += 1
@@ -98,7 +98,7 @@ class Catalog:
         If there were any, this returns the new number for each old ad index and for each old price, and the caller
         must renumber its columns.
         """
-        current = np.flatnonzero(self._is_listed)
+        current = np.flatnonzero(self.is_listed)
         ads, new_index = _numbers_in_use(len(self.index), [current, *used_ads])
         prices, new_price = _numbers_in_use(len(self.prices), [np.zeros(1, int), self.price[current], *used_prices])
         if len(ads) == len(self.index) and len(prices) == len(self.prices):
@@ -106,7 +106,7 @@ class Catalog:
         old_prices, self.prices, rows = self.prices, Prices(), np.append(ads, -1)
         self.prices.add(*old_prices.export(prices))
         self.index = KeyIndex(self.index.keys[ads])
-        self.ids, self._is_listed, self.is_active = self.ids[rows], self._is_listed[rows], self.is_active[rows]
+        self.ids, self.is_listed, self.is_active = self.ids[rows], self.is_listed[rows], self.is_active[rows]
         self.features, self.caps = self.features[rows], self.caps[rows]
         self.price = new_price[self.price[rows]].clip(0).astype(np.uint32)
         self.rules.keep(rows, new_index)
@@ -143,7 +143,7 @@ class Catalog:
             indexes, ads = indexes[rows], [ads[row] for row in rows]
             self.with_rules.update(ad.ad_id for ad in ads)
             self.price[indexes] = self.prices.numbers_of([ad.offer for ad in ads])
-            self.caps[indexes] = [(ad.frequency_cap or 0, ad.frequency_window_s or 0) for ad in ads]
+            self.caps[indexes] = [ad.cap for ad in ads]
             self.rules.set(indexes, ads, self.ids)
 
     def _set_features(self, indexes: Array, features: list[dict[str, str]]) -> None:

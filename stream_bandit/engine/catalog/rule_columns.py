@@ -1,4 +1,4 @@
-"""Each ad's limits, flight and targeting, as arrays by ad index. Only ads that change are ever read as objects."""
+"""Each ad's limits, flight, schedule and targeting, as arrays by ad index. Only changed ads are read as objects."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array, kernel, resized
 from stream_bandit.columns.key_index import KeyIndex
-from stream_bandit.engine.catalog.ad import Ad
+from stream_bandit.engine.catalog.ad import Ad, literal
 from stream_bandit.engine.catalog.prices import NANOS
 from stream_bandit.engine.catalog.schedules import Schedules
 from stream_bandit.engine.periods import Calendar
@@ -46,16 +46,19 @@ class RuleColumns:
         self.goal = np.zeros(0)  # In impressions. 0 is no goal.
         self.condition_count = np.zeros(0, np.int8)
         # `pairs` numbers every (name, value) that a condition lists. The two arrays say which ad lists which pair.
+        # A listed pair is twice the pair's number, plus 1 if it is in `targeting_not`.
         self.pairs = KeyIndex()
         self.listed_pairs, self.listing_ads = np.zeros(0, np.int32), np.zeros(0, np.int32)
         self.in_id_order = np.zeros(0, np.int64)  # The ads that have, or once had, rules.
         self._is_ordered = np.zeros(0, bool)
+        self._lists_pairs = np.zeros(0, bool)
 
     def resize(self, size: int) -> None:
         new = np.arange(len(self.limits), size)
         self.limits, self.flights = resized(self.limits, size), resized(self.flights, size)
         self.condition_count, self._is_ordered = resized(self.condition_count, size), resized(self._is_ordered, size)
         self.priority, self.goal = resized(self.priority, size), resized(self.goal, size)
+        self._lists_pairs = resized(self._lists_pairs, size)
         self.clear(new)
 
     def keep(self, rows: Array, new_index: Array) -> None:
@@ -63,20 +66,22 @@ class RuleColumns:
         self.limits, self.flights = self.limits[rows], self.flights[rows]
         self.priority, self.goal = self.priority[rows], self.goal[rows]
         self.condition_count, self._is_ordered = self.condition_count[rows], self._is_ordered[rows]
+        self._lists_pairs = self._lists_pairs[rows]
         self.schedules.renumber(new_index)
         old_pairs, self.pairs = self.pairs, KeyIndex()
-        self.listed_pairs = self.pairs.add(old_pairs.keys[self.listed_pairs]).astype(np.int32)
+        numbers, is_exclusion = np.divmod(self.listed_pairs, 2)
+        self.listed_pairs = (2 * self.pairs.add(old_pairs.keys[numbers]) + is_exclusion).astype(np.int32)
         self.listing_ads = new_index[self.listing_ads].astype(np.int32)
         ordered = new_index[self.in_id_order].astype(np.int64)
         self.in_id_order = ordered[ordered >= 0]
 
     def clear(self, indexes: Array) -> None:
-        had_conditions = self.condition_count[indexes].any()
         self.limits[indexes], self.flights[indexes], self.condition_count[indexes] = np.inf, (-ALWAYS, ALWAYS), 0
         self.priority[indexes], self.goal[indexes] = 0, 0
         self.schedules.remove(indexes)
-        if had_conditions:
-            kept = (self.condition_count > 0)[self.listing_ads]
+        if self._lists_pairs[indexes].any():
+            self._lists_pairs[indexes] = False
+            kept = self._lists_pairs[self.listing_ads]
             self.listed_pairs, self.listing_ads = self.listed_pairs[kept], self.listing_ads[kept]
 
     def set(self, indexes: Array, ads: Sequence[Ad], ids: Array) -> None:
@@ -88,17 +93,22 @@ class RuleColumns:
         self.schedules.add(indexes, [ad.schedule for ad in ads])
         self.priority[indexes] = [ad.priority for ad in ads]
         self.goal[indexes] = [ad.impression_goal or 0 for ad in ads]
-        self._set_conditions(indexes, [conditions_of(ad) for ad in ads])
+        conditions = [conditions_of(ad) for ad in ads]
+        self.condition_count[indexes] = [len(own) for own in conditions]
+        self._list_pairs(indexes, conditions, is_exclusion=False)
+        self._list_pairs(indexes, [ad.targeting_not for ad in ads], is_exclusion=True)
         if len(new := indexes[~self._is_ordered[indexes]]):
             new, self._is_ordered[new] = new[np.argsort(ids[new], kind="stable")], True
             self.in_id_order = np.insert(self.in_id_order, np.searchsorted(ids[self.in_id_order], ids[new]), new)
 
-    def _set_conditions(self, indexes: Array, conditions: list[dict[str, list[str]]]) -> None:
-        self.condition_count[indexes] = [len(own) for own in conditions]
-        lists = [set(values) for own in conditions for values in own.values()]
+    def _list_pairs(self, indexes: Array, by_name: list[dict[str, list[str]]], is_exclusion: bool) -> None:
+        if not any(by_name):
+            return
+        lists = [set(map(literal, values)) for own in by_name for values in own.values()]
         lengths = np.array([len(values) for values in lists], np.int64)
-        names = keys_of([name for own in conditions for name in own]).repeat(lengths)
+        names = keys_of([name for own in by_name for name in own]).repeat(lengths)
         pairs = self.pairs.add(_pair_keys(names, keys_of([value for values in lists for value in values])))
-        listing = indexes.repeat(self.condition_count[indexes]).repeat(lengths)
-        self.listed_pairs = np.concatenate([self.listed_pairs, pairs], dtype=np.int32)
+        listing = indexes.repeat([len(own) for own in by_name]).repeat(lengths)
+        self._lists_pairs[listing] = True
+        self.listed_pairs = np.concatenate([self.listed_pairs, 2 * pairs + is_exclusion], dtype=np.int32)
         self.listing_ads = np.concatenate([self.listing_ads, listing], dtype=np.int32)

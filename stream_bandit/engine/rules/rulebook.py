@@ -11,6 +11,7 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import Requests
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.rules.budgets import Budgets
+from stream_bandit.engine.rules.caps import Caps
 from stream_bandit.engine.rules.eligibility import Eligibility
 from stream_bandit.engine.rules.targeting import Targeting
 from stream_bandit.engine.rules.tiers import Tiers
@@ -24,7 +25,7 @@ class HeldBack(NamedTuple):
     """The ads that limits, pacing or caps keep out of a batch. Unlike targeting, these depend on history."""
 
     closed: Array  # [active ads] Whether the ad is held back from every request.
-    by_request: Ragged  # The active indexes held back from each request alone.
+    by_request: Ragged  # What is held back from each request alone: active indexes, and the groups of `Caps`.
     overdue: Ragged = _NO_ADS  # The ads that are behind on their goals, in a row for each request or one for all.
 
 
@@ -47,17 +48,19 @@ class Rulebook:
         self.targeting = Targeting(catalog.rules, indexes, active_index)
         self.budgets = Budgets(catalog, indexes)
         self.tiers = Tiers(catalog.rules.priority[indexes], self.budgets.has_goal, is_paid)
-        self.is_capped = catalog.caps[indexes, 1] > 0
-        self.has_caps = bool(self.is_capped.any())
         self.none_closed = np.zeros(len(indexes), bool)
         by_id = active_index[catalog.rules.in_id_order]
-        is_holdable = np.append(self.is_capped | (self.budgets.limited_index >= 0), False)
-        self.held_back_text = HeldBackText(by_id[is_holdable[by_id]], len(indexes))
+        by_id = by_id[by_id >= 0]
+        self.caps = Caps(catalog, indexes, by_id)
+        self.has_caps = bool(len(self.caps.all_held))
+        is_holdable = self.caps.is_capped | (self.budgets.limited_index >= 0)
+        self.held_back_text = HeldBackText(by_id[is_holdable[by_id]], len(indexes), self.caps.groups)
 
     def narrow(self, eligibility: Eligibility, requests: Requests, held_back: HeldBack | None) -> Eligibility:
         """Apply the rules to what the requests themselves allow."""
         if held_back and len(held_back.by_request.values):
-            offsets, exclude = _joined(Ragged(eligibility.exclude_offsets, eligibility.exclude), held_back.by_request)
+            capped = self.caps.ads_in(held_back.by_request)
+            offsets, exclude = _joined(Ragged(eligibility.exclude_offsets, eligibility.exclude), capped)
             eligibility = eligibility._replace(exclude_offsets=offsets, exclude=exclude)
         closed, overdue = (held_back.closed, held_back.overdue) if held_back else (self.none_closed, _NO_ADS)
         return self.tiers.narrow(eligibility, self.targeting.match(requests), closed, overdue)
@@ -72,14 +75,15 @@ class HeldBackText:
 
     The active ads that have a limit or cap are numbered from 0 in order of id. The text is a list of those numbers,
     split by commas. Where that is shorter, its first item is "x" and a bitmap in hexadecimal, lowest bit first.
+    The campaigns and advertisers that have a cap are numbered after the ads, in the order that `Caps` gives them.
     A number after "!" names an ad that was not held back but put first, since it was behind on its goal.
     """
 
-    def __init__(self, holdable: Array, ads: int) -> None:
+    def __init__(self, holdable: Array, ads: int, groups: int = 0) -> None:
         """`holdable` gives the active index for each number, and `ads` is how many ads are active."""
-        self.holdable = holdable.astype(np.int32)
-        self._number = np.full(ads, -1)
-        self._number[holdable] = np.arange(len(holdable))
+        self._holdable_ads, self.holdable = holdable, np.append(holdable, ads + np.arange(groups)).astype(np.int32)
+        self._number = np.full(ads + groups, -1)
+        self._number[self.holdable] = np.arange(len(self.holdable))
         self._last = b"", ""
 
     def write(self, held_back: HeldBack) -> Array:
@@ -90,16 +94,14 @@ class HeldBackText:
         texts = np.empty(len(held.offsets) - 1, object)
         texts.fill(common)
         if len(held.values):
-            active = held.values >= 0
-            rows, starts = np.unique(held.row_of_value[active], return_index=True)
-            numbers = pa.array(self._number[held.values[active]]).cast(pa.string())
-            own = pc.binary_join(pa.ListArray.from_arrays(np.append(starts, len(numbers)), numbers), ",")
+            rows, numbers = held.lengths.nonzero()[0], pa.array(self._number[held.values]).cast(pa.string())
+            own = pc.binary_join(pa.ListArray.from_arrays(np.append(held.offsets[rows], len(numbers)), numbers), ",")
             texts[rows] = (common and f"{common},") + own.to_numpy(zero_copy_only=False)
         return texts
 
     def _common(self, closed: Array) -> str:
         if (key := closed.tobytes()) != self._last[0]:
-            flags = closed[self.holdable]
+            flags = closed[self._holdable_ads]
             numbers, bitmap = flags.nonzero()[0], "x" + np.packbits(flags, bitorder="little").tobytes().hex()
             is_few = len(numbers) * (len(str(len(flags))) + 1) <= len(bitmap)
             self._last = key, ",".join(map(str, numbers.tolist())) if is_few else bitmap

@@ -15,7 +15,7 @@ from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.event_time import EventTime
 from stream_bandit.engine.periods import Hour
 from stream_bandit.engine.rules.budget_controller import BudgetController
-from stream_bandit.engine.rules.caps import FrequencyLog
+from stream_bandit.engine.rules.frequency_log import FrequencyLog
 from stream_bandit.engine.rules.headroom import Headroom
 from stream_bandit.engine.rules.rulebook import HeldBack, Rulebook
 from stream_bandit.engine.select.selector import Selector
@@ -44,7 +44,8 @@ class LimitEnforcer:
         while len(pending):
             rows = pending[:size]
             part = requests if len(rows) == len(requests) else requests.take(rows)
-            if (size := rules.targeting.most_at_once(part)) < len(rows):
+            size = min(rules.targeting.most_at_once(part), self._frequency_log.most_at_once(rules.caps, part))
+            if size < len(rows):
                 continue
             accepted = self._draw_once(rules, headroom, part, features if part is requests else features.take(rows))
             if len(accepted.ad) == len(requests):
@@ -62,12 +63,11 @@ class LimitEnforcer:
     def held_back(self, rules: Rulebook, headroom: Headroom, requests: Requests) -> HeldBack:
         if not rules.has_caps:
             capped = Ragged.empty(len(requests), np.int32)
-        elif self._frequency_log.make_room(len(requests), self._time.certain):
-            offsets, ads = self._frequency_log.reached(requests)
-            capped = Ragged(offsets, self._selector.active_ads().active_index[ads])
+        elif self._frequency_log.make_room(len(requests) * len(rules.caps.scopes), self._time.certain):
+            capped = self._frequency_log.reached(rules.caps, requests)
         else:
             # The frequency log is full, so capped ads are excluded for every known user.
-            has_user, ads = requests.user != MISSING, np.flatnonzero(rules.is_capped).astype(np.int32)
+            has_user, ads = requests.user != MISSING, rules.caps.all_held
             self._counts["caps_full"] += int(has_user.sum())
             capped = Ragged.from_lengths(has_user * len(ads), np.tile(ads, has_user.sum()))
         return HeldBack(headroom.closed, capped)
@@ -78,13 +78,11 @@ class LimitEnforcer:
         drawn = self._selector.draw(requests, features, held_back)
         text = rules.held_back_text.write(held_back)
         drawn = drawn._replace(offers=catalog.prices, price=catalog.price[drawn.ad], held_back=text)
-        fills_cap = (
-            self._frequency_log.may_fill(requests.user, drawn.ad) if rules.has_caps else np.zeros(len(text), bool)
-        )
-        is_accepted, count = headroom.accept(
-            self._selector.active_ads().active_index[drawn.ad], requests.user, fills_cap
-        )
+        active, fills_cap = self._selector.active_ads().active_index[drawn.ad], np.zeros(len(text), bool)
+        if rules.has_caps:
+            fills_cap = self._frequency_log.may_fill(rules.caps, requests.user, active)
+        is_accepted, count = headroom.accept(active, requests.user, fills_cap)
         accepted = drawn if count == len(requests) else drawn.take(is_accepted)
         if rules.has_caps:
-            self._frequency_log.record(requests, accepted)
+            self._frequency_log.record(rules.caps, requests, accepted)
         return accepted
