@@ -1,6 +1,7 @@
 """`stream-bandit ads`: load, list, pause, resume and remove."""
 
 import difflib
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +39,11 @@ def load(
     Example: stream-bandit ads load ads.csv --dry-run --brokers localhost:9092
     """
     notes: list[str] = []
-    plan = load_ads(settings, file, replace=replace, dry_run=dry_run, date_order=date_order, note=notes.append)
+    gc.disable()  # A large file makes millions of objects and no cycles. Searching them took a third of the time.
+    try:
+        plan = load_ads(settings, file, replace=replace, dry_run=dry_run, date_order=date_order, note=notes.append)
+    finally:
+        gc.enable()
     notes += plan.warnings
     if as_json:
         print_json({"dry_run": dry_run, **plan_as_json(plan), "notes": notes})

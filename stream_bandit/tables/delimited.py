@@ -62,7 +62,7 @@ def _numbered_batches(path: Path, encoding: str, header: _Header) -> Iterator[tu
             uneven.append(row)
             return "error"
         skipped.append(row.number)
-        return "skip"
+        return "skip" if len(skipped) <= limits.MAX_SHEET_ROWS else "error"
 
     # The header is read as a row too, so that a file with nothing below it is still a table.
     names = [str(at) for at in range(len(header.titles))]
@@ -93,6 +93,8 @@ def _numbered_batches(path: Path, encoding: str, header: _Header) -> Iterator[tu
                 f"row {uneven[0].number} has {uneven[0].actual_columns} cells, and the header has {len(names)}. "
                 f"Give every row a cell for each column, and quote any cell that holds {header.delimiter!r}."
             ) from None
+        if len(skipped) > limits.MAX_SHEET_ROWS:
+            raise InvalidInput(f"it has more than the limit of {limits.MAX_SHEET_ROWS:,} blank rows together.") from None
         if "straddl" in str(error):
             raise InvalidInput(f"row {last + len(skipped) + 1} {_LONG_ROW}") from None
         if "UTF8" in str(error):

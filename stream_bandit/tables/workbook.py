@@ -20,13 +20,12 @@ from stream_bandit.tables.ids import SPREADSHEET_DIGITS
 from stream_bandit.tables.text import in_mib
 
 _Row = tuple[int, list[str]]  # A row's number, and its cells.
-_MOST_ROWS = 1_048_576  # A sheet has no more.
 _BYTES_PER_CELL = 8
 _MERGED_CELL = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 _FORMULA_WITH_NO_RESULT = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 _TOO_LARGE = (
-    f"the workbook expands to more than the limit of {in_mib(limits.MAX_WORKBOOK_BYTES)}. "
-    "Delete what is not needed, or save the sheet as CSV."
+    f"the workbook expands to more than the limit of {in_mib(limits.MAX_WORKBOOK_BYTES)} or "
+    f"{limits.MAX_SHEET_CELLS:,} cells. Delete what is not needed, or save the sheet as CSV."
 )
 
 
@@ -101,7 +100,7 @@ def _filled_rows(sheet: Any) -> Iterator[_Row]:
                 cells[column] = text
         # The zip's own size counts neither the gaps between cells nor each use of a shared string.
         size += sum(map(len, cells)) + _BYTES_PER_CELL * len(cells)
-        if size > limits.MAX_WORKBOOK_BYTES or number > _MOST_ROWS:
+        if size > limits.MAX_WORKBOOK_BYTES or number > limits.MAX_SHEET_ROWS:
             raise InvalidInput(_TOO_LARGE)
         if any(cells):
             yield number, cells
@@ -116,6 +115,8 @@ def _inspect(sheet: Any) -> dict[int, list[tuple[int, int]]]:
 
     with sheet._get_source() as source:
         xml = source.read()
+    if xml.count(b"<c") > limits.MAX_SHEET_CELLS:
+        raise InvalidInput(_TOO_LARGE)
     if b"<f" in xml and (formula := _FORMULA_WITH_NO_RESULT.search(xml)):
         raise InvalidInput(
             f"the formula in {formula[1].decode()} of the sheet {sheet.title!r} has no stored result. "

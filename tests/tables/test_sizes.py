@@ -41,6 +41,12 @@ def test_oversized_part_of_a_file(tmp_path, content, cause):
         list(read_table(saved(tmp_path / "file", content), ["ad_id"]))
 
 
+def test_endless_blank_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SHEET_ROWS", 100)
+    with pytest.raises(InvalidInput, match="100 blank rows"):
+        read_ads(saved(tmp_path / "ads.csv", b"ad_id,name\na,b\n" + b" \n" * 101))
+
+
 def test_more_ads_than_a_catalog_holds(tmp_path):
     parquet.write_table(pa.table({"ad_id": pa.repeat("a", limits.MAX_ADS + 1)}), tmp_path / "ads.parquet")
     for path in (tmp_path / "ads.parquet", saved(tmp_path / "ads.csv", b"ad_id\n" + b"a\n" * (limits.MAX_ADS + 1))):
