@@ -5,16 +5,12 @@ python -m benchmarks.backtest.accuracy coverage|gap [RUNS]
 
 import sys
 from collections import defaultdict
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
-from pyarrow import parquet
 
-from stream_bandit.backtest import Layout, evaluate, open_file
+from stream_bandit import run_backtest
 from stream_bandit.backtest.measures import CLICK_RATE, REVENUE
-from stream_bandit.backtest.report.result import TITLES
-from stream_bandit.engine import Options
+from stream_bandit.backtest.report.finding import TITLES
 from tests.backtest.traffic import FIVE_ADS, PRICED, RARE_CLICKS, TWO_AUDIENCES, WINDOW_S
 
 ROWS = 20_000
@@ -32,10 +28,7 @@ GAP = {
 
 
 def backtest(table, policies, seed):
-    with TemporaryDirectory() as folder:
-        parquet.write_table(table, path := Path(folder, "log.parquet"))
-        with open_file(path, WINDOW_S, Layout(context=["audience"])) as log:
-            return evaluate(log, policies, Options(window_s=WINDOW_S, seed=seed)).findings
+    return run_backtest(table, policies, context="audience", window_s=WINDOW_S, seed=seed).findings
 
 
 def coverage(runs=200):

@@ -11,10 +11,12 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from stream_bandit.backtest import Layout, evaluate, open_file
+from stream_bandit.backtest import evaluate, load_contenders
 from stream_bandit.backtest.measures import CLICK_RATE
 from stream_bandit.backtest.replay.imputation import RewardModel
 from stream_bandit.backtest.replay.steps import steps_of
+from stream_bandit.backtest.sources.file import open_file
+from stream_bandit.backtest.sources.layout import Layout
 from stream_bandit.engine import Options
 
 LAYOUT = Layout({"ad_id": "item_id", "propensity": "propensity_score", "time": "timestamp"})
@@ -26,15 +28,15 @@ def inputs_of(log):
     for step in steps_of(log):
         reward = step.clicked * 1
         steps.append((reward, step.ad, step.propensity, np.tile(model.predict()[1][:-1], (len(step), 1))))
-        model.add(step.ad, step.clicked)
+        model.add(step.ad, step.clicked, step.sample_weight)
     return dict(
         zip(("reward", "action", "pscore", "model"), map(np.concatenate, zip(*steps, strict=True)), strict=True)
     )
 
 
 def compare(path, ad, obp_python, scratch):
-    with open_file(path, 1800, LAYOUT) as log:
-        [ours] = evaluate(log, [f"fixed:ad={ad}" if ad else "random"], Options()).findings
+    with open_file(path, Options(), LAYOUT) as log:
+        [ours] = evaluate(log, load_contenders([f"fixed:ad={ad}" if ad else "random"]), Options()).findings
         odds = np.array([own == ad or not ad for own in log.catalog.ad_ids])
         np.savez(scratch, odds=np.tile(odds / odds.sum(), (log.rows, 1)), **inputs_of(log))
     theirs = json.loads(

@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv, parquet
 
-from stream_bandit.backtest import Layout, evaluate, open_file
-from stream_bandit.engine import Options
+from stream_bandit import run_backtest
 
 ADS = 34  # as in the Open Bandit Dataset
 FEATURES = ["f0", "f1", "f2", "f3"]
@@ -33,9 +32,8 @@ def uniform_log(rows, first=0):
     return pa.table(columns | {name: rng.integers(4, size=rows) for name in FEATURES})
 
 
-def ours(path, policy, context):
-    with open_file(path, 1800, Layout(context=context)) as log:
-        evaluate(log, [policy], Options())
+def ours(log, policy, context):
+    run_backtest(log, [policy], context=context)
 
 
 def vw(path, flags):
@@ -78,6 +76,7 @@ def peers(folder, obp_python):
         rates = {
             "ours, Parquet": rate(ROWS, ours, folder / "log.parquet", policy, context),
             "ours, CSV": rate(ROWS, ours, folder / "log.csv", policy, context),
+            "ours, pandas": rate(ROWS, ours, table.to_pandas(), policy, context),
             "obp simulator": float(subprocess.check_output(obp, stderr=subprocess.DEVNULL)),
             "vw --explore_eval": rate(PEER_ROWS, vw, folder / "adf", evaluation),
             "vw --explore_eval, cached": rate(

@@ -3,24 +3,27 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stream_bandit.backtest.reading import Reading
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import BEFORE_TIME, Ad
 
+BLOCK_ROWS = 16_384
 NEVER = np.iinfo(np.int64).max  # The click time of an impression that had no click.
 REQUEST_FIELDS = {
     "placement": pa.string(),
     "user_id": pa.string(),
     "context": pa.map_(pa.string(), pa.string()),
     "numbers": pa.map_(pa.string(), pa.float64()),
+    "tags": pa.map_(pa.string(), pa.list_(pa.string())),
     "candidates": pa.list_(pa.string()),
     "exclude": pa.list_(pa.string()),
 }
@@ -34,6 +37,9 @@ FIELDS = {
     "bid_micros": pa.int64(),
     "click_time": pa.int64(),  # This is null where no click came within the window.
 }
+# A block's column that starts with one of these holds a policy's probabilities, or the keys of segments.
+COLUMN, BY = "column:", "by:"
+CLOCK_KEYS = {"day": "%Y-%m-%d", "hour": "%H", "weekday": "%u %a"}  # The keys that come from a row's time.
 
 # This is called with a stage's name, the rows done, and the total if that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
@@ -88,8 +94,9 @@ class CatalogHistory:
 class Log:
     """Impressions that can be read any number of times, and what is known about them.
 
-    Each block has the columns in FIELDS. Blocks from topics add `catalog_offset` and `held_back`, and blocks from a
-    table with one column an ad add `outcomes`.
+    Each block has the columns in FIELDS, and `catalog_offset` if the catalog says which ads were eligible. Blocks
+    from topics add `held_back`. Those from a file may add `sample_weight`, the columns that start with COLUMN or BY
+    and, for a table with one column an ad, `outcomes`.
     """
 
     name: str
@@ -98,11 +105,16 @@ class Log:
     catalog: CatalogHistory
     shown: Counter[str]  # The number of rows for each ad.
     notes: list[str]  # Everything that was left out or assumed.
+    reading: Reading
+    settings: dict[str, Any]  # The engine's options under which the log was joined, such as its window.
+    flaws: list[str] = field(default_factory=list)  # Why no verdict should rest on this log, and what would fix that.
     priced: bool = False  # Whether any row has a bid.
     timed: bool = True  # Whether rows have real times. If not, they are a second apart.
     delayed: bool = True  # Whether the log says when clicks arrived.
     all_outcomes: bool = False  # Whether each row has every ad's outcome, in the order of `catalog.ad_ids`.
-    warning: str | None = None  # Why no verdict should rest on this log.
+    uniform: bool = False  # Whether it has no propensities, since every eligible ad had the same chance.
+    clustered: bool = False  # Whether rows may share a user or a request, and so are not independent.
+    heaviest: float = 1.0  # The largest sampling weight.
     totals: dict[str, int] | None = None  # All impressions and clicks in the topics, open windows included.
 
 

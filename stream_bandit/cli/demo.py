@@ -48,7 +48,7 @@ def demo(
 
     Example: stream-bandit demo --policy ucb1
     """
-    check_outputs(None, report)
+    check_outputs((), report)
     start, stop, progress_due = time.monotonic(), stop_on_signal(), every(2)
     logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "warning", settings.log_format)
     print_line(
@@ -84,12 +84,12 @@ def demo(
 
 
 def _backtest(embedded: Settings, report: Path) -> None:
-    from stream_bandit.backtest import evaluate, open_topics
+    from stream_bandit.backtest import evaluate, load_contenders, open_topics
 
     # Every click has been sent, so there is no need to wait for the last windows to close.
     all_closed = SystemClock().now_ms() + 1000 * _WINDOW_S
     with open_topics(embedded, now_ms=all_closed, partitions=dict.fromkeys(embedded.roles(), PARTITIONS)) as log:
-        save_report(report, evaluate(log, _BACKTESTED, embedded))
+        save_report(report, evaluate(log, load_contenders(_BACKTESTED), embedded))
     print_line(f"A backtest of {' and '.join(_BACKTESTED)} on this traffic, with charts: {report}")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from pydantic import TypeAdapter, ValidationError
@@ -11,14 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 from stream_bandit.engine import YEAR_9000
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.times import DateOrder, UnclearTime, iso_time, parse_time
-from stream_bandit.timing import SystemClock
-
-if TYPE_CHECKING:
-    from stream_bandit.backtest import Layout, Period
-    from stream_bandit.backtest.sources.file import Propensities
 
 TIME_HELP = "An ISO 8601 time (UTC unless it has an offset), or how long ago: 90s, 15m, 2h, 1d."
-FORMATS = "CSV, .xlsx, Parquet, JSON Lines, Avro or DSJSON"
+FORMATS = "CSV, .xlsx, Parquet, JSON Lines, Avro or Vowpal Wabbit's: a file, a folder or a glob"
 Columns = Annotated[
     list[str] | None, typer.Option(metavar="NAME=YOURS", help="Say which column is which: ad_id=item_id. Repeatable.")
 ]
@@ -45,34 +40,15 @@ Candidates = Annotated[list[str] | None, typer.Option(metavar="ID", help="Choose
 Exclude = Annotated[list[str] | None, typer.Option(metavar="ID", help="Never this ad. Repeatable.")]
 
 
-def layout_of(
-    columns: list[str] | None, context: list[str] | None, numbers: list[str] | None, propensities: "Propensities"
-) -> "Layout":
-    """Return the layout that --column, --context and --numbers describe."""
-    from stream_bandit.backtest import Layout
-
+def columns_of(columns: list[str] | None) -> dict[str, str]:
+    """Return the file's own name for each column that --column names."""
     pairs = [column.partition("=") for column in columns or ()]
     if not all(theirs.strip() for _, _, theirs in pairs):
         raise InvalidInput("Write --column as NAME=YOUR_COLUMN, such as ad_id=item_id.")
-    context, numbers = ([n.strip() for item in given or () for n in item.split(",")] for given in (context, numbers))
-    return Layout({ours.strip(): theirs for ours, _, theirs in pairs}, context, numbers, propensities)
-
-
-def period_of(start: str | None, end: str | None) -> "Period":
-    """Return the period that --from and --to give. Either may be left out."""
-    from stream_bandit.backtest import Period
-
-    now_ms = SystemClock().now_ms()
-
-    def parse(flag: str, text: str) -> int:
-        with _explaining_time(flag, text):
-            return parse_time(text, "utc", now_ms, allow_small_numbers=True)
-
-    given = {"start": ("--from", start), "end": ("--to", end)}
-    period = Period(**{name: parse(flag, text) for name, (flag, text) in given.items() if text is not None})
-    if period.start >= period.end:
-        raise InvalidInput("--from must be before --to.")
-    return period
+    named = {ours.strip(): theirs for ours, _, theirs in pairs}
+    if len(named) < len(set(pairs)):
+        raise InvalidInput("--column gives one name two columns. For several features, write --context a,b.")
+    return named
 
 
 def past_time(flag: str, text: str, now_ms: int) -> int:

@@ -19,6 +19,7 @@ from stream_bandit.timing import Throttle
 if TYPE_CHECKING:
     from stream_bandit.backtest import Result
     from stream_bandit.backtest.log import Progress
+    from stream_bandit.backtest.reading import Reading
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -63,6 +64,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: 
         print("  ".join(cells).rstrip())
 
 
+def print_reading(reading: "Reading") -> None:
+    """Print what was read from a log, a labelled line for each thing."""
+    for label, text in reading.lines():
+        print_line(f"{label:<10}{text}")
+
+
 @contextmanager
 def progress_bar() -> Iterator["Progress"]:
     """Show progress on standard error, if that is a terminal."""
@@ -98,9 +105,9 @@ def stop_on_signal() -> threading.Event:
     return stop
 
 
-def check_outputs(file: Path | None, *outputs: Path | None) -> None:
-    """Refuse, before any work is done, an output that has no folder or would replace the input `file`."""
-    taken = {file.resolve()} if file else set()
+def check_outputs(inputs: Iterable[Path], *outputs: Path | None) -> None:
+    """Refuse, before any work is done, an output that has no folder or would replace one of the `inputs`."""
+    taken = {file.resolve() for file in inputs}
     for path in filter(None, outputs):
         if path.is_dir() or not path.parent.is_dir():
             raise InvalidInput(f"Cannot write {path}: it must name a file in a folder that exists.")

@@ -48,7 +48,7 @@ from stream_bandit.engine.select.schedule import FitSchedule
 from stream_bandit.engine.select.selector import Selector
 from stream_bandit.engine.state import PerShard, State, Stateful, Table
 from stream_bandit.errors import InvalidInput
-from stream_bandit.evidence import Ledger
+from stream_bandit.evidence import Impressions, Ledger
 from stream_bandit.evidence.ledger import FREED_TOTALS, ROLLBACKS
 from stream_bandit.policies import DEFAULT_POLICY, Policy, describes, is_built_in, parse_policy, policy_text
 
@@ -221,6 +221,14 @@ class Core:
     def show(self, requests: Requests, features: Ragged, decisions: DecisionRows) -> None:
         """Learn from ads that the caller chose after `probabilities`, which also gave it these features."""
         self._open(requests, features, self._in_own_numbers(decisions))
+
+    def learn_totals(
+        self, requests: Requests, features: Ragged, decisions: DecisionRows, tries: Array, clicks: Array
+    ) -> None:
+        """Do as `show` does for rows that each stand for so many tries and clicks, all long settled."""
+        ad_keys, rows = self._catalog.index.keys[self._in_own_numbers(decisions).ad], decisions.request
+        impressions = Impressions(requests.key[rows], ad_keys, decisions.propensity, features.take(rows))
+        self._learner.learn_totals(impressions, tries, clicks)
 
     def observe(self, kind: EventKind, events: Events, arrived: Array | int | None = None) -> None:
         """Apply clicks or renders. One whose request is unknown waits, stamped with when it `arrived`."""

@@ -110,6 +110,9 @@ class Responder:
             epoch=epoch_of[requests.shard],
             request_offset=offsets,
             catalog_offset=catalog_offset,
+            window_ms=round(context.settings.window_s * 1000),
+            renders=context.settings.renders,
+            timezone=context.settings.timezone,
             **wire.answer_columns(chosen),
         )
         keys = records["request_id"].view(pa.binary()).to_pylist()

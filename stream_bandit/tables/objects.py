@@ -81,7 +81,7 @@ def _record(unit: str, number: int, value: Any) -> Record:
     return Record(unit, number, value)
 
 
-def _text(value: Any) -> str | None:
+def cell_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value or None
     return json.dumps(value) if isinstance(value, bool | dict | list) else str(value)
@@ -91,11 +91,11 @@ def _column(values: list[Any]) -> pa.Array:
     """Return objects as maps of text, lists as lists of text, and anything else, mixed types too, as text."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {dict}:
-        maps = [value and {key: _text(item) for key, item in value.items()} for value in values]
+        maps = [value and {key: cell_text(item) for key, item in value.items()} for value in values]
         return pa.array(maps, pa.map_(pa.string(), pa.string()))
     if kinds == {list}:
-        return pa.array([value and list(map(_text, value)) for value in values], pa.list_(pa.string()))
-    return pa.array(list(map(_text, values)), pa.string())
+        return pa.array([value and list(map(cell_text, value)) for value in values], pa.list_(pa.string()))
+    return pa.array(list(map(cell_text, values)), pa.string())
 
 
 def chunks_of(records: Iterable[Record]) -> Iterator[Chunk]:

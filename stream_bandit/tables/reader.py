@@ -29,7 +29,7 @@ def ignore_note(_sentence: str) -> None:
 
 
 @contextmanager
-def naming_file(path: Path) -> Iterator[None]:
+def naming_file(path: Path | str) -> Iterator[None]:
     """Turn any error in reading into one message that starts with the file's name."""
     try:
         yield

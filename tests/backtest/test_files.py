@@ -129,10 +129,10 @@ def test_rows_and_clicks_that_are_left_out_are_counted(tmp_path):
             for bad in ("0", "1.5", "-0.1", "", "nan", "half")
         ],
         ("ad_id,click,propensity\na,2,1\n", [], "row 2: click is '2'"),
-        ("ad_id,click,propensity\na,,1\n", [], "row 2: click is empty"),
+        ("ad_id,click,propensity\na,,1\nb,0,1\n", [], "row 2: click is empty.*both zeros and empty"),
         ("ad_id,click,propensity\na\0,0,1\n", [], "row 2: ad_id .* NUL"),
         ("ad_id,click,propensity\n,0,1\n", [], "row 2: ad_id is empty"),
-        ("ad_id,click,propensity,time\na,0,1,01/02/2024 10:00\n", [], "row 2: time .* ISO 8601"),
+        ("ad_id,click,propensity,time\na,0,1,01/02/2024 10:00\n", [], "row 2: time .* --date-order"),
         ("ad_id,click,propensity,time\na,0,1,45123.5\n", [], "row 2: time"),
         ("ad_id,click,propensity,time\na,0,1,1.75E+12\n", [], "row 2: time"),
         ("ad_id,click,propensity,time,click_time\na,0,1,5,6\n", [], "says there was no click"),

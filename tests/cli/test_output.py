@@ -29,4 +29,4 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(cli, monkeypatch, file_
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(terminal, "ascii"))
 
     assert cli("backtest", log, "--uniform", "--policy", "random").code == 0
-    assert terminal.getvalue().startswith(rb"caf\xe9.csv: 1 impressions")
+    assert rb"caf\xe9.csv: 1 impressions" in terminal.getvalue()

@@ -3,7 +3,8 @@
 import pytest
 
 from stream_bandit import InvalidInput
-from stream_bandit.cli.options import past_time, period_of, request_time
+from stream_bandit.backtest.api import period_of
+from stream_bandit.cli.options import past_time, request_time
 
 JULY_1 = 1_751_328_000_000
 HALF_PAST_NINE = JULY_1 + 34_200_000

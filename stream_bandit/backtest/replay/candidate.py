@@ -1,21 +1,47 @@
 """A policy under test: what it would have done with each row, and which rows it may learn from."""
 
+from collections import Counter
+from collections.abc import Iterable
+from typing import TypeAlias
+
 import numpy as np
 
 from stream_bandit.backtest.estimators import WeightedRows
-from stream_bandit.backtest.log import NEVER, Log
+from stream_bandit.backtest.log import COLUMN, NEVER, Log
 from stream_bandit.backtest.measures import CLICK_RATE, Measure, Payoff
 from stream_bandit.backtest.replay.engine import ReplayEngine
 from stream_bandit.backtest.replay.imputation import ImputedFeedback
 from stream_bandit.backtest.replay.steps import Step
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.engine import Options, Probabilities
-from stream_bandit.policies import parse_policy
+from stream_bandit.errors import InvalidInput
+from stream_bandit.policies import Policy, PolicyLike, load_policy, policy_text
 from stream_bandit.policies.fixed import Fixed
 from stream_bandit.policies.random import Random
 
 # This keeps a candidate's draws independent of a logging run that had the same seed.
 _STREAM = 0xBAC
+
+# The policies to try, by name. Text is the column of the log that holds a policy's probabilities.
+Contenders: TypeAlias = dict[str, Policy | str]
+
+
+def load_contenders(policies: Iterable[PolicyLike]) -> Contenders:
+    """Load the policies that a user named. Text that is repeated counts once, and objects alike are numbered."""
+    contenders: Contenders = {}
+    uses: Counter[str] = Counter()
+    for given in policies:
+        if not isinstance(given, str):
+            uses[name := policy_text(policy := load_policy(given))] += 1
+            contenders[f"{name} #{uses[name]}" if name in contenders else name] = policy
+        elif given not in contenders:
+            uses[given] += 1
+            if given.strip() == COLUMN:
+                raise InvalidInput("Write column:NAME, with the column that holds the policy's probabilities.")
+            contenders[given] = given.removeprefix(COLUMN).strip() if given.startswith(COLUMN) else load_policy(given)
+    if not contenders:
+        raise InvalidInput("No policy was given. Name at least one, such as auto.")
+    return contenders
 
 
 @kernel
@@ -40,19 +66,16 @@ def _modelled(block: Probabilities, lifts: Array, logged: Array) -> tuple[Array,
 class Candidate:
     """One policy, with an engine of its own that learns as the log is replayed."""
 
-    def __init__(self, name: str, log: Log, options: Options) -> None:
-        policy = parse_policy(name)
-        self.name = name
+    def __init__(self, policy: Policy, log: Log, options: Options) -> None:
         self._learns = not isinstance(policy, Fixed | Random)
         self.only_ad = policy.ad if isinstance(policy, Fixed) else None
         # A fixed policy shows only its ad, unless the user asked for a floor.
         floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
         engine_seed, own_seed = np.random.SeedSequence([options.seed or 0, _STREAM]).generate_state(2).tolist()
-        changes = {"policy": name, "floor": floor, "seed": engine_seed}
-        self._engine, self.rng = ReplayEngine(log, options.model_copy(update=changes)), np.random.default_rng(own_seed)
-        self._ads = log.catalog.ad_index
+        self._engine = ReplayEngine(log, options.model_copy(update={"floor": floor, "seed": engine_seed}), policy)
+        self.rng = np.random.default_rng(own_seed)
+        self._ads, self._heaviest = log.catalog.ad_index, log.heaviest
         self._imputed = ImputedFeedback(self._engine.core, self._ads.keys, self.rng)
-        self.ineligible = 0  # The number of rows whose logged ad the rebuilt rules do not allow.
 
     def weigh(self, step: Step, payoffs: dict[Measure, Payoff], overall: float, rates: Array) -> WeightedRows:
         """Return the policy's weight for each row of the step, and then let it learn from a sample of the rows.
@@ -85,18 +108,18 @@ class Candidate:
             engine.record_shown(step, choices, np.flatnonzero(drawn >= 0), drawn, drawn_chance, click_time)
             return WeightedRows(np.ones(rows), clicked * 1.0, {CLICK_RATE: clicked * 1.0}, drawn)
 
-        self.ineligible += rows - int(np.count_nonzero(choices.are_eligible(np.arange(rows), logged)))
-        propensity = np.where(np.isnan(step.propensity), 1 / np.maximum(eligible, 1), step.propensity)
+        propensity, sample_weight = step.propensity, step.sample_weight
         weight, clicks = chance / propensity, step.clicked * 1.0
         # The candidate learns from a row with probability min(1, weight). So it sees no more of an ad than it would
         # have shown itself, and pays for its own exploration. The logging policy would see every row.
+        # Rows that were sampled more generously than others are thinned, so that it learns the true rates.
         if self._learns:
-            seen = np.flatnonzero(self.rng.random(rows) < weight)
+            seen = np.flatnonzero(self.rng.random(rows) * self._heaviest < np.minimum(weight, 1) * sample_weight)
             engine.record_shown(step, choices, seen, step.ad, np.minimum(chance, propensity), step.click_time)
             self._imputed.impute(step, drawn, step.ad[seen])
+        weight *= sample_weight
         robust = {
-            measure: average[at] * (eligible > 0)
-            + expected[at]
+            measure: sample_weight * (average[at] * (eligible > 0) + expected[at])
             + weight * (payoff.at(clicks) - average[at] - predicted[at])
             for at, (measure, payoff) in enumerate(payoffs.items())
         }

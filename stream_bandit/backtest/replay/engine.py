@@ -4,23 +4,25 @@ import numpy as np
 
 from stream_bandit.backtest.log import NEVER, Log, Progress, no_progress
 from stream_bandit.backtest.replay.steps import Step, steps_of
-from stream_bandit.backtest.sources.external_sort import BLOCK_ROWS
+from stream_bandit.backtest.log import BLOCK_ROWS
 from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import CLICK, ChoiceSet, Core, DecisionRows, Events, Options, Reason, Watermarks
 from stream_bandit.evidence.ledger import is_bookkeeping
+from stream_bandit.policies import Policy
 
 
 class ReplayEngine:
     """A Core that is told of a log's impressions, and of each click only once the click's time has come."""
 
-    def __init__(self, log: Log, options: Options) -> None:
+    def __init__(self, log: Log, options: Options, policy: Policy | None = None) -> None:
+        options = options.model_copy(update=log.settings)
         # With no click times every outcome is known at once, and a long window would only delay learning.
         window_s = options.window_s if log.delayed else 0.001
         # A log holds only what was rendered, so nothing here waits for a render.
         options = options.model_copy(update={"window_s": window_s, "renders": False})
         # Rows that have no times may be sorted by anything, so a run without clicks says nothing about the tracker.
-        self.core = Core(options, watches_tracker=log.timed)
+        self.core = Core(options, watches_tracker=log.timed, policy=policy)
         self._history, self._applied = log.catalog, 0
         self._ad_ids = np.array([*log.catalog.ad_ids, None], object)
         self._future_clicks: Arrays = {"key": np.empty(0, np.uint64), "time": np.empty(0, np.int64)}
@@ -49,24 +51,33 @@ class ReplayEngine:
         """Count these rows' ads as shown. The last three arguments have a value for every row of the step."""
         if not len(rows):
             return
-        reasons = np.full(len(rows), Reason.policy.value, np.int8)
-        decisions = DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)._replace(request=rows)
-        self.core.show(step.requests, choices.features, decisions)
+        self.core.show(step.requests, choices.features, self._decisions(rows, ad, propensity))
         clicks = {"key": step.requests.key[rows], "time": click_time[rows]}
         self._future_clicks = concatenate([self._future_clicks, take(clicks, clicks["time"] != NEVER)])
 
+    def record_weighted(self, step: Step, choices: ChoiceSet, propensity: Array) -> None:
+        """Learn at once from all the step's rows, each as so many impressions as its sampling weight says."""
+        decisions, tries = self._decisions(np.arange(len(step)), step.ad, propensity), step.sample_weight
+        self.core.learn_totals(step.requests, choices.features, decisions, tries, tries * step.clicked)
 
-def evidence_from(log: Log, options: Options, progress: Progress = no_progress) -> Arrays:
+    def _decisions(self, rows: Array, ad: Array, propensity: Array) -> DecisionRows:
+        reasons = np.full(len(rows), Reason.policy.value, np.int8)
+        return DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)._replace(request=rows)
+
+
+def evidence_from(log: Log, options: Options, progress: Progress = no_progress, policy: Policy | None = None) -> Arrays:
     """Return the evidence that an engine would have after serving the log, for a warm start.
 
     Counts and spend are left out, since this was another system's traffic.
     """
-    engine, done = ReplayEngine(log, options), 0
+    engine, done = ReplayEngine(log, options, policy), 0
     even = 1 / len(log.catalog.ad_ids)
     for step in steps_of(log, BLOCK_ROWS):
         choices, rows = engine.choices_for(step), np.arange(len(step))
         propensity = np.nan_to_num(step.propensity, nan=even)
-        if step.outcomes is None:
+        if "sample_weight" in step.records.schema.names:
+            engine.record_weighted(step, choices, propensity)
+        elif step.outcomes is None:
             engine.record_shown(step, choices, rows, step.ad, propensity, step.click_time)
         else:
             keys = step.requests.key

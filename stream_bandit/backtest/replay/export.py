@@ -9,7 +9,7 @@ from pyarrow import parquet
 from stream_bandit.backtest.log import FIELDS, Log, Progress, no_progress
 from stream_bandit.backtest.replay.engine import ReplayEngine
 from stream_bandit.backtest.replay.steps import Step, steps_of
-from stream_bandit.backtest.sources.external_sort import BLOCK_ROWS
+from stream_bandit.backtest.log import BLOCK_ROWS
 from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
 
@@ -30,7 +30,8 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
     if log.all_outcomes:
         raise InvalidInput("A table with one column an ad holds no decisions, so there is no log to export.")
     fields = {**FIELDS, "time": _TIME, "click_time": _TIME, "click": pa.bool_()}
-    unknown = {"time": not log.timed, "click_time": not log.delayed}
+    fields["sample_weight"] = pa.float64()
+    unknown = {"time": not log.timed, "click_time": not log.delayed, "sample_weight": log.heaviest == 1}
     schema = pa.schema({name: kind for name, kind in fields.items() if not unknown.get(name)})
     engine = ReplayEngine(log, Options(policy="random", window_s=1, floor=0))
     ad_ids = pa.array(log.catalog.ad_ids, pa.string())
@@ -38,11 +39,11 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
     done = 0
     with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for step in steps_of(log, length):
-            columns = {name: step.records[name] for name in FIELDS}
+            columns = {name: step.records[name] for name in fields if name in step.records.schema.names}
             columns["click"] = columns["click_time"].is_valid()
             if columns["propensity"].null_count:
                 columns["propensity"] = pa.array(1 / _eligible(engine, step, log, ad_ids).value_lengths().to_numpy())
-            elif "catalog_offset" in step.records.schema.names:
+            if "catalog_offset" in step.records.schema.names:
                 columns["candidates"] = _eligible(engine, step, log, ad_ids)
             writer.write_batch(pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema))
             done += len(step)

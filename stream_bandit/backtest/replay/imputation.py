@@ -34,9 +34,9 @@ class RewardModel:
         prior_rows = self._PRIOR_CLICKS / max(overall, 1e-9)
         return overall, (self._clicks + overall * prior_rows) / (self._shown + prior_rows)
 
-    def add(self, ad: Array, clicked: Array) -> None:
-        np.add.at(self._shown, ad, 1.0)
-        np.add.at(self._clicks, ad[clicked], 1.0)
+    def add(self, ad: Array, clicked: Array, sample_weight: Array) -> None:
+        np.add.at(self._shown, ad, sample_weight)
+        np.add.at(self._clicks, ad[clicked], sample_weight[clicked])
 
 
 class _Waiting(NamedTuple):
@@ -45,6 +45,7 @@ class _Waiting(NamedTuple):
     until: int  # When the step's last real click arrives.
     logged: Array
     clicked: Array
+    sample_weight: Array
     ad_index: Array
     impressions: Array
 
@@ -72,12 +73,11 @@ class ImputedFeedback:
         sums[ad_index, TRIES] = impressions
 
         now, clicked = int(step.requests.time[-1]), step.clicked
-        self._waiting.append(
-            _Waiting(int(step.click_time[clicked].max(initial=now)), step.ad, clicked, ad_index, impressions)
-        )
+        until = int(step.click_time[clicked].max(initial=now))
+        self._waiting.append(_Waiting(until, step.ad, clicked, step.sample_weight, ad_index, impressions))
         while self._waiting and self._waiting[0].until <= now:
             past = self._waiting.popleft()
-            self._model.add(past.logged, past.clicked)
+            self._model.add(past.logged, past.clicked, past.sample_weight)
             clicks = self._rng.binomial(past.impressions, self._model.predict()[1][past.ad_index])
             sums[past.ad_index, EXPOSURE] += past.impressions
             sums[past.ad_index, CLICKS] += clicks

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from stream_bandit.backtest.log import NEVER, REQUEST_FIELDS, Log
-from stream_bandit.columns.hashing import keys_of, mix
+from stream_bandit.columns.hashing import MISSING, id_keys, keys_and_sizes, keys_of, mix
 from stream_bandit.columns.kernel import Array
-from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine import Requests, requests_from
 
 _NEVER = pa.scalar(NEVER)  # Arrow would convert a plain number anew for every step.
@@ -28,6 +27,8 @@ class Step:
     ad: Array  # The logged ad's index in the catalog history's `ad_ids`, or -1.
     propensity: Array  # This is NaN if the file has no propensities.
     click_time: Array  # This is NEVER where there was no click.
+    sample_weight: Array  # How many impressions each row stands for.
+    user: Array | None  # A hash of each row's user, or else of its request. This is None if rows are independent.
     outcomes: Array | None  # Whether each ad would have been clicked, [rows, ads], if the log says so.
 
     def __len__(self) -> int:
@@ -39,23 +40,32 @@ class Step:
         return clicked
 
 
-def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, ads: KeyIndex) -> Step:
+def _users(records: pa.RecordBatch, own_keys: Array) -> Array:
+    keys = id_keys(*keys_and_sizes(records["user_id"]))
+    if not keys.all():
+        keys = np.where(keys == MISSING, id_keys(*keys_and_sizes(records["request_id"])), keys)
+    return (np.where(keys == MISSING, own_keys, keys) >> np.uint64(1)).astype(np.int64)
+
+
+def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, log: Log) -> Step:
     given = {name: records[name] for name in REQUEST_FIELDS if records[name].null_count < len(records)}
     given.pop("user_id", None)  # Frequency caps are not applied again, so the engine need not remember users.
     requests = requests_from(records["request_id"], records["time"], **given)
     # The join is done, and ids may be missing or used twice, so each row gets a key of its own.
     requests.key = mix(serial.astype(np.uint64) + np.uint64(1))
-    outcomes = None
-    if "outcomes" in records.schema.names:
+    outcomes, names = None, records.schema.names
+    if "outcomes" in names:
         outcomes = records["outcomes"].flatten().to_numpy(zero_copy_only=False).reshape(len(records), -1)
     return Step(
         records,
         serial,
         catalog_offset,
         requests,
-        ads.find(keys_of(records["ad_id"])),
+        log.catalog.ad_index.find(keys_of(records["ad_id"])),
         records["propensity"].to_numpy(zero_copy_only=False),
         records["click_time"].fill_null(_NEVER).to_numpy(),
+        records["sample_weight"].to_numpy() if "sample_weight" in names else np.ones(len(records)),
+        _users(records, requests.key) if log.clustered else None,
         outcomes,
     )
 
@@ -70,16 +80,16 @@ def steps_of(log: Log, length: int | None = None) -> Iterator[Step]:
     ads = log.catalog.ad_index
     done = 0
     for block in log.blocks():
-        start, has_rules = 0, log.catalog.has_rules and "held_back" in block.schema.names
+        start, has_rules = 0, log.catalog.has_rules and "catalog_offset" in block.schema.names
         longest = max(1, _MOST_CELLS // len(ads)) if has_rules else len(block)
         while start < len(block):
             records = block.slice(start, min(longest, length or max(shortest, done // 50)))
             serial = np.arange(done, done + len(records))
             start, done = start + len(records), done + len(records)
             if "catalog_offset" not in block.schema.names:
-                yield _step(records, serial, 0, ads)
+                yield _step(records, serial, 0, log)
                 continue
             offsets = records["catalog_offset"].to_numpy()
             for offset in np.unique(offsets).tolist():
                 rows = np.flatnonzero(offsets == offset)
-                yield _step(records if len(rows) == len(records) else records.take(rows), serial[rows], offset, ads)
+                yield _step(records if len(rows) == len(records) else records.take(rows), serial[rows], offset, log)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stream_bandit.backtest.estimators import Estimate
 from stream_bandit.backtest.measures import Measure
-from stream_bandit.backtest.report.result import format_estimate
+from stream_bandit.backtest.report.finding import format_estimate
 from stream_bandit.columns.kernel import Array
 
 Ticks: TypeAlias = Sequence[tuple[float, str]]

@@ -10,7 +10,8 @@ import numpy as np
 from stream_bandit.backtest.measures import Measure
 from stream_bandit.backtest.report.charts import COLOURS, GREY, NARROW, Plot, Ticks, intervals, legend, round_ticks
 from stream_bandit.backtest.report.curves import DELAY_EDGES_MS
-from stream_bandit.backtest.report.result import TITLES, Result, no_estimates
+from stream_bandit.backtest.report.finding import TITLES, no_estimates
+from stream_bandit.backtest.report.result import Result
 
 _PAGE = """<!doctype html>
 <html lang="en">

@@ -1,95 +1,103 @@
-"""What a backtest found: each policy's estimates and warnings, and the verdict that they support."""
+"""All that a backtest found, and its forms as JSON, as a table and as text."""
 
-from dataclasses import dataclass, field
-from statistics import NormalDist
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
-from stream_bandit.backtest.estimators import Estimate, Moments
+import pyarrow as pa
+
+from stream_bandit.backtest.estimators import Estimate
 from stream_bandit.backtest.log import Log
 from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure
+from stream_bandit.backtest.reading import Reading
 from stream_bandit.backtest.report.curves import Curves
+from stream_bandit.backtest.report.finding import Finding, Segment, estimates_as_dict, format_estimate
 
-TITLES = {
-    "ips": "IPS",
-    "snips": "Self-normalised",
-    "dr": "Doubly robust",
-    "replay": "Replay",
-    "difference": "Difference",  # The self-normalised estimate less what the baseline earned.
+_FIGURES = ("lift", "lift_low", "lift_high", "estimate", "estimate_low", "estimate_high", "baseline", "ess")
+_TABLE = {
+    "policy": pa.string(),
+    "outcome": pa.string(),
+    "winner": pa.bool_(),
+    **dict.fromkeys(_FIGURES, pa.float64()),
+    "rows": pa.int64(),
+    "rows_needed": pa.int64(),
+    "warnings": pa.string(),
 }
-_LEAST_ESS = 100
-_WEIGHT_TOLERANCE = 0.02
-_ROUNDING = 1e-7  # A policy must not beat itself by the last digits of the logged propensities.
-BASELINE = 0  # The baseline's index in Moments. The candidates follow it.
-Estimates: TypeAlias = dict[str, Estimate | None]
 
 
-def no_estimates(measure: Measure) -> Estimates:
-    """Return None for each estimator of a measure. Replay counts only clicks, so revenue does not have it."""
-    return {name: None for name in TITLES if name != "replay" or measure is CLICK_RATE}
-
-
-def format_estimate(measure: Measure, estimate: Estimate | None, signed: bool = False) -> tuple[str, str]:
-    """Return an estimate's value and its interval, as text."""
-    if estimate is None:
-        return "no estimate", ""
-    value, low, high = (measure.format(number, "+" * signed) for number in estimate)
-    return value, f"{low} to {high}"
-
-
-def _as_json(estimates: Estimates) -> dict[str, dict[str, float] | None]:
-    return {name: estimate._asdict() if estimate else None for name, estimate in estimates.items()}
-
-
-@dataclass
-class Finding:
-    """One policy's estimates, and any reasons not to trust them."""
-
-    policy: str
-    estimates: dict[Measure, Estimates]
-    ess: float = 0.0  # The effective sample size, or 0 if there are no estimates.
-    largest_weight: float = 0.0
-    warnings: list[str] = field(default_factory=list)  # A warning keeps the policy out of the verdict.
-
-    def formatted(self, measure: Measure) -> dict[str, tuple[str, str]]:
-        """Return each estimate's value and interval as text, by the estimator's title."""
-        estimates = self.estimates[measure]
-        return {
-            TITLES[name]: format_estimate(measure, found, name == "difference") for name, found in estimates.items()
-        }
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "policy": self.policy,
-            "ess": self.ess,
-            **_as_json(self.estimates[CLICK_RATE]),
-            "revenue": _as_json(self.estimates[REVENUE]) if REVENUE in self.estimates else None,
-            "largest_weight": self.largest_weight,
-            "warnings": self.warnings,
-        }
-
-
-@dataclass
+@dataclass(repr=False)
 class Result:
     """All that a backtest reports."""
 
     log: Log
     baseline: str
-    earned: dict[Measure, Estimate | None]  # What the baseline earned, in each measure that the log has.
+    earned: dict[Measure, Estimate | None]  # What the baseline earned. The verdict's measure comes first.
     findings: list[Finding]
     verdict: str
+    winners: list[str]  # The policies that the verdict names as better than the baseline.
+    flaws: list[str]  # Why no policy can be trusted on this log, and what would fix that.
     notes: list[str]
+    reading: Reading
+    segments: list[Segment]
     curves: Curves
 
-    def as_json(self) -> dict[str, Any]:
-        earned = _as_json({"rate": self.earned[CLICK_RATE], "revenue": self.earned.get(REVENUE)})
+    @property
+    def measure(self) -> Measure:
+        """What the verdict and the lifts are about: revenue if the log has bids, and otherwise the click rate."""
+        return next(iter(self.earned))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        earned = estimates_as_dict({"rate": self.earned[CLICK_RATE], "revenue": self.earned.get(REVENUE)})
         return {
+            "verdict": self.verdict,
+            "winners": self.winners,
+            "flaws": self.flaws,
             "rows": self.log.rows,
             **({"totals": self.log.totals} if self.log.totals else {}),
+            "read": self.reading.to_dict(),
             "baseline": {"policy": self.baseline, **earned},
-            "policies": [finding.as_json() for finding in self.findings],
-            "verdict": self.verdict,
+            "policies": [finding.to_dict() for finding in self.findings],
+            "segments": [segment.to_dict() for segment in self.segments],
             "notes": self.notes,
         }
+
+    def to_arrow(self) -> pa.Table:
+        """Return a row for each policy, and then one for each segment and policy, in the verdict's measure.
+
+        With segments, `segment` has each one's label and is null for the whole log, and each key has a column.
+        """
+        parts = [(self.findings, self.winners, self.earned[self.measure], self.log.rows, dict[str, str | None]())]
+        parts += [
+            (own.findings, own.winners, own.earned, own.rows, {**own.keys, "segment": own.label})
+            for own in self.segments
+        ]
+        rows = []
+        for findings, winners, earned, count, keys in parts:
+            for finding in findings:
+                estimates = (finding.lift, finding.estimates[self.measure]["snips"])
+                numbers = [number for estimate in estimates for number in estimate or (None,) * 3]
+                figures = (*numbers, earned and earned.value, finding.ess)
+                values = (finding.policy, finding.outcome, finding.policy in winners, *figures, count)
+                cells = (*values, finding.rows_needed, " ".join(finding.warnings) or None)
+                rows.append(keys | dict(zip(_TABLE, cells, strict=True)))
+        names = ["segment", *self.segments[0].keys] if self.segments else []
+        return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(names, pa.string()) | _TABLE))
+
+    def to_pandas(self) -> Any:
+        """Return the table of `to_arrow` as a pandas DataFrame. This needs pandas."""
+        return self.to_arrow().to_pandas()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Let any Arrow library take the table, as in `polars.DataFrame(result)`."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def __repr__(self) -> str:
+        answers = []
+        for finding in self.findings:
+            value, interval = finding.formatted_lift()
+            answers.append(f"{finding.policy}: {value}{f' ({interval})' if interval else ''}, {finding.answer}")
+        read = [f"{label}: {text}" for label, text in self.reading.lines()]
+        return "\n".join([self.verdict, *answers, *self.cautions, *read])
 
     @property
     def summary(self) -> str:
@@ -103,54 +111,6 @@ class Result:
 
     @property
     def cautions(self) -> list[str]:
-        return [f"{finding.policy}: {text}" for finding in self.findings for text in finding.warnings] + self.notes
-
-
-def warnings_for(moments: Moments, policy: int) -> list[str]:
-    """Return a sentence for each reason not to trust a policy's estimates."""
-    warnings = []
-    if (ess := moments.ess(policy)) < _LEAST_ESS:
-        warnings.append(
-            f"The effective sample size is only {ess:,.0f}: too few rows match its choices to trust the estimates."
-        )
-    weight = moments.mean_weight(policy)
-    if weight.high < 1 - _WEIGHT_TOLERANCE:
-        warnings.append(
-            f"Its weights average {weight.value:.2f}, not 1: the log rarely or never shows some of the ads it "
-            "chooses, and the estimates say nothing of those."
-        )
-    elif weight.low > 1 + _WEIGHT_TOLERANCE:
-        warnings.append(f"Its weights average {weight.value:.2f}, not 1: the log's propensities are probably wrong.")
-    return warnings
-
-
-def _listed(names: list[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}"
-
-
-def verdict(moments: Moments, findings: list[Finding], baseline: str) -> str:
-    """Return one sentence that says which policy, if any, the log shows to be better than the baseline."""
-    trusted = {at: finding for at, finding in enumerate(findings, 1) if finding.ess and not finding.warnings}
-    measure = moments.measure
-    if not trusted:
-        return f"The log cannot support a comparison with {baseline}."
-    # Trying many policies must not make a lucky winner more likely (Bonferroni).
-    z = NormalDist().inv_cdf(1 - 0.025 / len(findings))
-    gains = {at: moments.difference(at, BASELINE, z) for at in trusted}
-    rounding = _ROUNDING * max(1.0, moments.snips(BASELINE).value)
-    better = [at for at, gain in gains.items() if gain.low > rounding]
-    if not better:
-        if len(trusted) == len(findings) and all(gain.high < -rounding for gain in gains.values()):
-            who = findings[0].policy if len(findings) == 1 else "Every policy tried"
-            return f"{who} would have earned {measure.less} than {baseline}."
-        who = findings[0].policy if len(findings) == 1 else "any policy tried"
-        return f"The log does not show that {who} would have earned {measure.more} than {baseline}."
-    best = max(better, key=lambda at: gains[at].value)
-    tied = [at for at in better if at == best or moments.difference(best, at, z).low <= rounding]
-    if len(tied) > 1:
-        names = _listed([trusted[at].policy for at in tied])
-        return f"{names} would each have earned {measure.more} than {baseline}, and the log cannot say which is best."
-    values = " against ".join(measure.format(moments.snips(at).value) for at in (best, BASELINE))
-    return (
-        f"{trusted[best].policy} would have earned {measure.more} than {baseline}: a {measure.title} of about {values}."
-    )
+        """The log's flaws, each policy's own warnings, and the notes."""
+        warnings = [f"{finding.policy}: {text}" for finding in self.findings for text in finding.own_warnings]
+        return self.flaws + warnings + self.notes

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_bandit.backtest.log import NEVER
-from stream_bandit.backtest.sources.external_sort import ExternalSort
+from stream_bandit.backtest.sources.external_sort import Cursor, ExternalSort, looked_up
 from stream_bandit.columns.hashing import keys_of, mix
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex, group_equal
@@ -54,21 +54,6 @@ def impressions_in(decisions: ExternalSort) -> Iterator[pa.RecordBatch]:
             yield block.take(first)
 
 
-class _Cursor:
-    """Reads sorted rows once, up to a time that only moves forward."""
-
-    def __init__(self, rows: ExternalSort) -> None:
-        self._blocks = iter(rows)
-        self._block = next(self._blocks, None)
-
-    def before(self, time: int) -> Iterator[pa.RecordBatch]:
-        """Yield the unread rows from before this time."""
-        while self._block is not None and (count := int(np.searchsorted(self._block["time"].to_numpy(), time))):
-            early, rest = self._block.slice(0, count), self._block.slice(count)
-            self._block = rest if len(rest) else next(self._blocks, None)
-            yield early
-
-
 class _Rewards:
     """An outcome sink that collects the credited clicks."""
 
@@ -94,7 +79,7 @@ def rewards_of(
     impressions: Iterable[pa.RecordBatch], clicks: ExternalSort, window_s: float
 ) -> Iterator[pa.RecordBatch]:
     """Yield a row for each clicked impression: its `time`, its identity as `order`, and its `click_time`."""
-    cursor, rewards = _Cursor(clicks), _Rewards()
+    cursor, rewards = Cursor(clicks), _Rewards()
     core = Core(Options(policy="random", window_s=window_s, floor=0), sinks=[rewards], watches_tracker=False)
     core.advance(Watermarks(BEFORE_TIME))
 
@@ -119,16 +104,12 @@ def rewards_of(
 
 def joined(impressions: Iterable[pa.RecordBatch], rewards: ExternalSort) -> Iterator[pa.RecordBatch]:
     """Yield the impressions with a `click_time` column, which is null for those that have no reward."""
-    cursor = _Cursor(rewards)
-    near = pa.record_batch({name: np.empty(0, np.int64) for name in ("time", "order", "click_time")})
-    for block in impressions:
-        time = block["time"].to_numpy()
-        near = pa.concat_batches([near.filter(near["time"].to_numpy() >= time[0]), *cursor.before(time[-1] + 1)])
-        index = KeyIndex()
-        row_of = np.zeros(len(near) + 1, np.int64)
-        row_of[index.add(near["order"].to_numpy().astype(np.uint64))] = np.arange(len(near))
-        found = index.find(_identities(keys_of(block["request_id"]), time, _shards(block)))
-        yield block.append_column("click_time", near["click_time"].take(pa.array(row_of[found], mask=found < 0)))
+
+    def identities(block: pa.RecordBatch) -> Array:
+        return _identities(keys_of(block["request_id"]), block["time"].to_numpy(), _shards(block))
+
+    for block, click_time in looked_up(impressions, identities, rewards, "click_time"):
+        yield block.append_column("click_time", click_time)
 
 
 def rendered(decisions: ExternalSort, renders: ExternalSort, clicks: ExternalSort) -> Iterator[pa.RecordBatch]:

@@ -12,7 +12,7 @@ from stream_bandit.engine.join.events import OutcomeKind, Outcomes
 from stream_bandit.engine.join.impressions import RENDERED
 from stream_bandit.engine.join.join import Join
 from stream_bandit.engine.state import State
-from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Ledger
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Impressions, Ledger
 from stream_bandit.policies import Policy, describes, policy_text
 
 _FEEDBACK_ROWS = 8192  # The temporary arrays for this many rows stay in the processor's cache.
@@ -45,6 +45,16 @@ class Learner:
                 rows, exposure = rows[exposure > 0], exposure[exposure > 0]
             self._learn(EXPOSURE, rows, exposure if sign > 0 else -exposure)
 
+    def learn_totals(self, impressions: Impressions, tries: Array, clicks: Array) -> None:
+        """Learn from rows that each stand for so many tries and clicks. No more clicks will come for them."""
+        for column, amounts in ((TRIES, tries), (EXPOSURE, tries), (CLICKS, clicks)):
+            if len(rows := np.flatnonzero(amounts)):
+                key, ad_key, propensity = (
+                    own[rows] for own in (impressions.key, impressions.ad_key, impressions.propensity)
+                )
+                self._add(Feedback(column, amounts[rows], key, ad_key, propensity, impressions.features.take(rows)))
+                self._on_feedback(column, round(amounts.sum()))
+
     def learnable(self, outcomes: Outcomes) -> Outcomes:
         """Leave out the impressions that have not been displayed, and those that lie in a gap."""
         if self._impressions.uses_renders and outcomes.kind is OutcomeKind.AGED:
@@ -74,6 +84,9 @@ class Learner:
             feedback = Feedback(
                 column, amounts[part], *self._impressions.describe(rows[part], self._catalog.index.keys)
             )
-            feedback.add_to(self._ledger)
-            self.policy.learn(feedback, self._ledger, self.memory)
+            self._add(feedback)
         self._on_feedback(column, len(rows))
+
+    def _add(self, feedback: Feedback) -> None:
+        feedback.add_to(self._ledger)
+        self.policy.learn(feedback, self._ledger, self.memory)

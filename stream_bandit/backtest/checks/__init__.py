@@ -1,0 +1,1 @@
+"""Looks for the flaws of real logs that would make one policy seem better than its equal."""
