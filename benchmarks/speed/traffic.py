@@ -11,6 +11,7 @@ from stream_bandit.wire.avro.schemas import own_schema
 CLICK_RATE = 0.03
 MEAN_DELAY_MS = 10_000
 _VALUES_OF_FEATURES = (20, 3, 10, 24)  # such as country, device, section and hour: 14,400 contexts
+_TOPICS = 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Shape:
     partitions: int = 4
     candidates: int = 0
     numbers: int = 0
+    tags: int = 0
     unique_contexts: bool = False
     bad_share: float = 0
     registry: bool = False
@@ -40,9 +42,14 @@ class Shape:
 
 def _rules(number):
     return {
+        "name": f"Ad number {number}",
+        "advertiser_id": f"advertiser-{number // 10}",
         "campaign_id": f"campaign-{number // 5}",
         "placements": ["default"],
         "targeting": {"f0": [f"v{(number + step) % 20}" for step in range(10)]},
+        "targeting_not": {"f1": [f"v{number % 30}"], "topic": [f"t{number % 20}"]},
+        # The ad is off for one hour a day, and other ads are off at other hours.
+        "schedule": [f"{(number + 1) % 24:02}:00-{number % 24:02}:00"],
         "starts_at": 10**12,
         "ends_at": 4 * 10**12,
         "pricing": "cpm" if number % 2 else "cpc",
@@ -52,6 +59,7 @@ def _rules(number):
         "max_impressions": 10**8,
         "frequency_cap": 3,
         "frequency_window_s": 3600,
+        "frequency_scope": ("ad", "campaign", "advertiser")[number // 10 % 3],
     }
 
 
@@ -98,6 +106,10 @@ def requests(shape, rng, times):
         columns["candidates"] = pa.ListArray.from_arrays(np.arange(count + 1) * shape.candidates, listed)
     if shape.rules:
         columns["user_id"] = _labels("user-", rng.integers(count // 5 + 1, size=count))
+    if shape.tags:
+        topics = _labels("t", rng.integers(_TOPICS, size=count * shape.tags))
+        lists = pa.ListArray.from_arrays(np.arange(count + 1) * shape.tags, topics)
+        columns["tags"] = pa.MapArray.from_arrays(np.arange(count + 1), pa.repeat("topic", count), lists)
     return _records("request", count, request_id=uuids(rng, count), time=pa.array(times), **columns)
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stream_bandit.backtest.reading import Reading
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_LABELS = {"name": "name", "advertiser_id": "advertiser"}
 
 
 def printable(text: str) -> str:
@@ -68,6 +69,15 @@ def print_reading(reading: "Reading") -> None:
     """Print what was read from a log, a labelled line for each thing."""
     for label, text in reading.lines():
         print_line(f"{label:<10}{text}")
+
+
+def print_ad_table(
+    ads: Sequence[Mapping[str, Any]], header: Sequence[str], rows: Iterable[Sequence[object]], align: str = ""
+) -> None:
+    """Print a row for each ad, after its id, and its name and advertiser if any of the ads has one."""
+    labels = {"ad_id": "ad"} | {field: title for field, title in _LABELS.items() if any(ad[field] for ad in ads)}
+    named = ((*(ad[field] or "" for field in labels), *row) for ad, row in zip(ads, rows, strict=True))
+    print_table((*labels.values(), *header), named, "<" * len(labels) + align)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stream_bandit.cli.output import AsJson, counted, print_json, print_line, print_table
+from stream_bandit.cli.output import AsJson, counted, print_ad_table, print_json, print_line, print_table
 from stream_bandit.cli.settings import with_settings
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
@@ -68,9 +68,9 @@ def interval(ad: dict[str, Any]) -> str:
 def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
     shown = max(1, sum(ad["impressions"] for ad in ads))
     priced = any(ad["spend_micros"] for ad in ads)
+    listed = sorted(ads, key=lambda ad: -ad["impressions"])[:top]
     rows = (
         (
-            ad["ad_id"],
             f"{ad['impressions']:,}",
             f"{ad['impressions'] / shown:.1%}",
             f"{ad['clicks']:,}",
@@ -78,9 +78,9 @@ def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
             interval(ad),
             *[f"{ad['spend_micros'] / 1e6:,.2f}"] * priced,
         )
-        for ad in sorted(ads, key=lambda ad: -ad["impressions"])[:top]
+        for ad in listed
     )
-    print_table(("ad", "impressions", "share", "clicks", "rate", "95% interval", *["spend"] * priced), rows)
+    print_ad_table(listed, ("impressions", "share", "clicks", "rate", "95% interval", *["spend"] * priced), rows)
     if len(ads) > top:
         print_line(f"and {counted(len(ads) - top, 'more ad')}")
 

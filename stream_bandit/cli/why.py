@@ -16,7 +16,7 @@ from stream_bandit.cli.options import (
     features_of,
     request_time,
 )
-from stream_bandit.cli.output import AsJson, print_json, print_line, print_table, warn
+from stream_bandit.cli.output import AsJson, print_ad_table, print_json, print_line, warn
 from stream_bandit.cli.settings import with_settings
 from stream_bandit.engine import refuse_faults, requests_from
 from stream_bandit.policies import describes, is_built_in
@@ -74,14 +74,16 @@ def why(
     if as_json:
         print_json(ads)
     elif ads:
-        print_table(("ad", "excluded by", "rate", "value (micros)", "probability"), map(_row, ads), "<<")
+        print_ad_table(ads, ("excluded by", "rate", "value (micros)", "probability"), map(_row, ads), "<")
     else:
         print_line("The catalog is empty. Add ads with `stream-bandit ads load FILE`.")
 
 
 def _row(ad: dict[str, Any]) -> tuple[str, ...]:
+    if ad["excluded_by"] == "frequency_cap" and ad["frequency_scope"] != "ad":
+        return f"frequency_cap of its {ad['frequency_scope']}", "", "", ""
     if ad["excluded_by"]:
-        return ad["ad_id"], ad["excluded_by"], "", "", ""
+        return ad["excluded_by"], "", "", ""
     value = "no bid" if ad["value_micros"] is None else f"{ad['value_micros']:,.1f}"
     probability = "unknown" if ad["probability"] is None else f"{ad['probability']:.2%}"
-    return ad["ad_id"], "", f"{ad['rate']:.2%}", value, probability
+    return "", f"{ad['rate']:.2%}", value, probability

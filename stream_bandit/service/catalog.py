@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 from stream_bandit import limits
-from stream_bandit.engine import Ad, Core, parse_ad
+from stream_bandit.engine import Ad, Core, negation_in, parse_ad
 from stream_bandit.errors import InvalidInput
 from stream_bandit.kafka.broker import Messages, Reader
 from stream_bandit.kafka.feed import Feed
+from stream_bandit.logs import log
 from stream_bandit.service.outbox import Outbox
 from stream_bandit.wire import Codec, to_dicts
 
@@ -61,6 +62,9 @@ class CatalogFeed(Feed):
         if self.unsaved is not None:
             self.unsaved.update({ad_id: ad.record() if ad else None for _, ad_id, ad in changes})
             self._outbox.send_dead_letters("catalog", messages, rejected)
+            # Such an ad is kept, since an earlier release took it and it may be serving on its other values.
+            if doubtful := [(ad.ad_id, cause) for ad in latest.values() if ad and (cause := negation_in(ad))]:
+                log.warning("negation_in_ad", count=len(doubtful), ad_id=doubtful[0][0], cause=doubtful[0][1])
 
     def _refuse_overflow(self, changes: dict[int, AdChange], rejected: list[tuple[int, str]]) -> None:
         if len(self._core.metrics().ads) + len(changes) <= limits.MAX_ADS:

@@ -16,6 +16,7 @@ from stream_bandit.store.database import in_statements, upsert
 from stream_bandit.store.tables import ads, arms, deployments, rows_of, totals
 
 _ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure")
+_LABELS = ("name", "advertiser_id")
 
 
 class ReadableRows:
@@ -87,7 +88,16 @@ class ReadableRows:
         nothing = (0,) * len(_ARM_SUMS)
         sums = np.array([by_key.get(key, nothing) for key in keys_of(ad_ids).view(np.int64).tolist()], float)
         sums = sums.reshape(-1, len(_ARM_SUMS))
-        return engine.arm_rows(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
+        labels, unlabelled = self._labels(), dict.fromkeys(_LABELS)
+        figures = engine.arm_rows(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
+        return [{**row, **labels.get(row["ad_id"], unlabelled)} for row in figures]
+
+    def _labels(self) -> dict[str, dict[str, str | None]]:
+        """Return the name and advertiser of each ad in the catalog that has either."""
+        has_any = sa.or_(*(ads.c.record.contains(f'"{name}"') for name in _LABELS))  # Only those need parsing.
+        rows = self._connection.execute(sa.select(ads.c.ad_id, ads.c.record).where(self._ours(ads), has_any))
+        records = ((ad_id, json.loads(text)) for ad_id, text in rows)
+        return {ad_id: {name: record.get(name) for name in _LABELS} for ad_id, record in records}
 
     def _select(self, table: sa.Table, *names: str) -> list[sa.Row[Any]]:
         return list(self._connection.execute(sa.select(*table.c[names]).where(self._ours(table))))

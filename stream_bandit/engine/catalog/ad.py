@@ -225,18 +225,30 @@ def parse_new_ad(record: Mapping[str, Any]) -> Ad:
     Ads that are already in the catalog are spared this check, since refusing one there would take it out of service.
     """
     ad = parse_ad(record)
+    if fault := negation_in(ad):
+        raise InvalidInput(fault)
+    return ad
+
+
+def negation_in(ad: Ad) -> str | None:
+    """Return a message about the ad's first key or value that looks like a negation, with the right spelling."""
     lists = [("placements", "", ad.placements)]
     for field, by_key in (("targeting", ad.targeting), ("targeting_not", ad.targeting_not)):
         lists += [(f"{field}.{key}", key, values) for key, values in by_key.items()]
     for field, key, values in lists:
+        if (plain_key := key.strip("!")) != key:
+            return (
+                f"{field}: the key looks like a negation, but keys are matched exactly. To rule these values out, "
+                f"write targeting_not.{plain_key.strip()}={'|'.join(values[:3])}"
+            )
         for negation in filter(None, map(_NEGATION.fullmatch, values)):
             value = negation["value"].strip("() ")
             fix = f"write targeting_not.{key}={value}" if key else "list the placements where the ad may run"
-            raise InvalidInput(
+            return (
                 f"{field}: {negation.string!r} looks like a negation, but values are matched exactly. To rule out "
                 f"{value}, {fix}. If requests do send this very text, put a backslash first: \\{negation.string}"
             )
-    return ad
+    return None
 
 
 def literal(value: str) -> str:
