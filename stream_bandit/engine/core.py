@@ -64,7 +64,7 @@ class Options(BaseModel):
     floor: float = Field(DEFAULT_FLOOR, ge=0, le=1)
     seed: NonNegativeInt | None = None
     timezone: Annotated[str, AfterValidator(known_zone)] = Field(
-        default="UTC", description="The IANA time zone whose midnight starts a daily budget."
+        default="UTC", description="The IANA time zone of daily budgets and schedules."
     )
     renders: bool = Field(default=False, description="Count and bill a decision only once its render arrives.")
 
