@@ -94,7 +94,9 @@ def _numbered_batches(path: Path, encoding: str, header: _Header) -> Iterator[tu
                 f"Give every row a cell for each column, and quote any cell that holds {header.delimiter!r}."
             ) from None
         if len(skipped) > limits.MAX_SHEET_ROWS:
-            raise InvalidInput(f"it has more than the limit of {limits.MAX_SHEET_ROWS:,} blank rows together.") from None
+            raise InvalidInput(
+                f"it has more than the limit of {limits.MAX_SHEET_ROWS:,} blank rows together."
+            ) from None
         if "straddl" in str(error):
             raise InvalidInput(f"row {last + len(skipped) + 1} {_LONG_ROW}") from None
         if "UTF8" in str(error):
