@@ -53,6 +53,13 @@ def postgres():
     yield from serve(Postgres)
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from tests.pages.browser import Browser  # Selenium is slow to import, and few tests need it.
+
+    yield from serve(Browser.started)
+
+
 @pytest.fixture(scope="session")
 def brokers(request):
     return os.environ.get("TEST_BROKERS") or request.getfixturevalue("kafka").brokers

@@ -5,7 +5,6 @@ from stream_bandit.backtest.log import Log
 from stream_bandit.backtest.replay.candidate import load_contenders
 from stream_bandit.backtest.replay.engine import evidence_from
 from stream_bandit.backtest.replay.export import export
-from stream_bandit.backtest.report.html import html_report
 from stream_bandit.backtest.report.result import Result
 from stream_bandit.backtest.run import evaluate
 from stream_bandit.backtest.sources.parts import files_in
@@ -18,7 +17,6 @@ __all__ = [
     "evidence_from",
     "export",
     "files_in",
-    "html_report",
     "load_contenders",
     "open_history",
     "open_topics",

@@ -139,6 +139,4 @@ def save(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def save_report(path: Path, result: "Result") -> None:
-    from stream_bandit.backtest import html_report
-
-    save(path, lambda partial: partial.write_text(html_report(result), "utf-8", "backslashreplace"))
+    save(path, lambda partial: partial.write_text(result.to_html(), "utf-8"))

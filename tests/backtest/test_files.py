@@ -198,4 +198,4 @@ def test_report_is_self_contained_and_ids_stay_text(tmp_path):
     assert hostile in page.text and "\x1b" not in printed
     assert not {"script", "img", "link"} & set(page.tags)
     assert not {"src", "href", "onload", "onerror"} & page.attributes
-    assert page.tags.count("svg") == 5  # intervals, cumulative clicks, two policies' shares, delays
+    assert page.tags.count("svg") == 4  # cumulative clicks, two policies' shares, delays

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from stream_bandit.backtest.log import NEVER, Log, Progress, no_progress
+from stream_bandit.backtest.log import BLOCK_ROWS, NEVER, Log, Progress, no_progress
 from stream_bandit.backtest.replay.steps import Step, steps_of
-from stream_bandit.backtest.log import BLOCK_ROWS
 from stream_bandit.columns.fifo import concatenate, take
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import CLICK, ChoiceSet, Core, DecisionRows, Events, Options, Reason, Watermarks

@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from stream_bandit.backtest.log import FIELDS, Log, Progress, no_progress
+from stream_bandit.backtest.log import BLOCK_ROWS, FIELDS, Log, Progress, no_progress
 from stream_bandit.backtest.replay.engine import ReplayEngine
 from stream_bandit.backtest.replay.steps import Step, steps_of
-from stream_bandit.backtest.log import BLOCK_ROWS
 from stream_bandit.engine import Options
 from stream_bandit.errors import InvalidInput
 

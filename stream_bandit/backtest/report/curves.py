@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_bandit.backtest.estimators import WeightedRows
+from stream_bandit.backtest.estimators import BASELINE, WeightedRows
 from stream_bandit.backtest.log import NEVER, Log
 from stream_bandit.backtest.measures import Measure, Payoff
 from stream_bandit.backtest.replay.steps import Step
@@ -28,7 +28,7 @@ class Curves:
         self._column = np.full(len(ad_ids) + 1, len(charted))
         self._column[charted] = np.arange(len(charted))
         self.shown = np.zeros((policies, bins, len(charted) + 1))
-        self._weights = np.zeros((policies, bins))
+        self._counts, self._weights = np.zeros(bins), np.zeros((policies, bins))
         self._earned = {measure: np.zeros((policies, bins)) for measure in measures}
         self.start, self.ends = NEVER, np.full(bins, -NEVER)
         # Each click is counted at the first edge that is at or after its delay.
@@ -37,8 +37,10 @@ class Curves:
     def add(self, step: Step, weighted: Sequence[WeightedRows], payoffs: dict[Measure, Payoff]) -> None:
         bins, time = len(self.ends), step.requests.time
         row_bin = step.serial * bins // self._rows
+        self._counts += np.bincount(row_bin, minlength=bins)
         for policy, rows in enumerate(weighted):
-            np.add.at(self.shown[policy].reshape(-1), row_bin * self.shown.shape[2] + self._column[rows.ad], 1.0)
+            cell = row_bin * self.shown.shape[2] + self._column[rows.ad]
+            np.add.at(self.shown[policy].reshape(-1), cell, weighted[BASELINE].weight)
             self._weights[policy] += np.bincount(row_bin, rows.weight, bins)
             for measure, payoff in payoffs.items():
                 self._earned[measure][policy] += np.bincount(row_bin, rows.weight * payoff.at(rows.clicks), bins)
@@ -50,11 +52,14 @@ class Curves:
     @property
     def rows_so_far(self) -> Array:
         """The number of rows up to the end of each bin."""
-        rows: Array = self.shown[0].sum(axis=1).cumsum()
+        rows: Array = self._counts.cumsum()
         return rows
 
     def earned_so_far(self, measure: Measure, policy: int) -> Array:
-        """Return the total up to the end of each bin. It is self-normalised, so its end agrees with the table."""
-        mean = self._earned[measure][policy].cumsum() / np.maximum(self._weights[policy].cumsum(), 1e-300)
-        earned: Array = mean * self.rows_so_far / measure.unit
+        """Return the total up to the end of each bin.
+
+        One factor scales the whole curve, so it never falls, and its end is the self-normalised estimate.
+        """
+        scale = self._weights[BASELINE].sum() / max(self._weights[policy].sum(), 1e-300)
+        earned: Array = self._earned[measure][policy].cumsum() * scale / measure.unit
         return earned

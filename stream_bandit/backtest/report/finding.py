@@ -1,10 +1,13 @@
-"""What a backtest found about one policy, on the whole log or in a segment of it."""
+"""What a backtest found: about one policy, in one segment of the log, and in all."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from stream_bandit.backtest.estimators import Estimate
+from stream_bandit.backtest.log import Log
 from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure
+from stream_bandit.backtest.reading import Reading
+from stream_bandit.backtest.report.curves import Curves
 
 TITLES = {
     "ips": "IPS",
@@ -127,3 +130,25 @@ class Segment:
             "policies": [finding.to_dict() for finding in self.findings],
             "winners": self.winners,
         }
+
+
+@dataclass(repr=False)
+class Evaluation:
+    """All that a backtest reports."""
+
+    log: Log
+    baseline: str
+    earned: dict[Measure, Estimate | None]  # What the baseline earned. The verdict's measure comes first.
+    findings: list[Finding]
+    verdict: str
+    winners: list[str]  # The policies that the verdict names as better than the baseline.
+    flaws: list[str]  # Why no policy can be trusted on this log, and what would fix that.
+    notes: list[str]
+    reading: Reading
+    segments: list[Segment]
+    curves: Curves
+
+    @property
+    def measure(self) -> Measure:
+        """What the verdict and the lifts are about: revenue if the log has bids, and otherwise the click rate."""
+        return next(iter(self.earned))

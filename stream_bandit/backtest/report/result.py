@@ -1,16 +1,12 @@
-"""All that a backtest found, and its forms as JSON, as a table and as text."""
+"""The result of a backtest, in the forms that users take it in."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from stream_bandit.backtest.estimators import Estimate
-from stream_bandit.backtest.log import Log
-from stream_bandit.backtest.measures import CLICK_RATE, REVENUE, Measure
-from stream_bandit.backtest.reading import Reading
-from stream_bandit.backtest.report.curves import Curves
-from stream_bandit.backtest.report.finding import Finding, Segment, estimates_as_dict, format_estimate
+from stream_bandit.backtest.measures import CLICK_RATE, REVENUE
+from stream_bandit.backtest.report.finding import Evaluation, estimates_as_dict, format_estimate
+from stream_bandit.backtest.report.html import html_report, notebook_view
 
 _FIGURES = ("lift", "lift_low", "lift_high", "estimate", "estimate_low", "estimate_high", "baseline", "ess")
 _TABLE = {
@@ -24,26 +20,8 @@ _TABLE = {
 }
 
 
-@dataclass(repr=False)
-class Result:
-    """All that a backtest reports."""
-
-    log: Log
-    baseline: str
-    earned: dict[Measure, Estimate | None]  # What the baseline earned. The verdict's measure comes first.
-    findings: list[Finding]
-    verdict: str
-    winners: list[str]  # The policies that the verdict names as better than the baseline.
-    flaws: list[str]  # Why no policy can be trusted on this log, and what would fix that.
-    notes: list[str]
-    reading: Reading
-    segments: list[Segment]
-    curves: Curves
-
-    @property
-    def measure(self) -> Measure:
-        """What the verdict and the lifts are about: revenue if the log has bids, and otherwise the click rate."""
-        return next(iter(self.earned))
+class Result(Evaluation):
+    """What `run_backtest` returns: all that the backtest found, with its forms as JSON, a table, HTML and text."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -90,6 +68,13 @@ class Result:
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Let any Arrow library take the table, as in `polars.DataFrame(result)`."""
         return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def to_html(self) -> str:
+        """Return the page that `--report` writes."""
+        return html_report(self)
+
+    def _repr_html_(self) -> str:
+        return notebook_view(self)
 
     def __repr__(self) -> str:
         answers = []
