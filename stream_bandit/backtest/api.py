@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import pyarrow as pa
 from pydantic import ValidationError
 
 from stream_bandit.admin.ad_file import read_ads
@@ -17,7 +18,7 @@ from stream_bandit.backtest.run import evaluate
 from stream_bandit.backtest.sources.file import open_file
 from stream_bandit.backtest.sources.layout import Layout, Propensities
 from stream_bandit.backtest.sources.topics import open_topics
-from stream_bandit.engine import Options, parse_new_ad
+from stream_bandit.engine import Ad, Options, parse_new_ad
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.policies import DEFAULT_POLICY, Policy, PolicyLike
 from stream_bandit.settings import Settings
@@ -50,6 +51,13 @@ def period_of(start: Moment, end: Moment) -> Period:
     if period.start >= period.end:
         raise InvalidInput("--from must be before --to.")
     return period
+
+
+def _ads(given: Any, timezone: str, date_order: DateOrder | None) -> list[Ad]:
+    if isinstance(given, str | PathLike):
+        return read_ads(Path(given), timezone, date_order)
+    records = pa.table(given).to_pylist() if hasattr(given, "__arrow_c_stream__") else given or ()
+    return [parse_new_ad({name: value for name, value in own.items() if value is not None}) for own in records]
 
 
 def open_history(
@@ -108,7 +116,7 @@ def run_backtest(
         raise InvalidInput(explain(error)) from None
     period = period_of(start, end)
     if isinstance(log, Settings):
-        if columns or context or numbers or uniform or ads or date_order or in_columns:
+        if columns or context or numbers or uniform or ads is not None or date_order or in_columns:
             raise InvalidInput(
                 "--column, --context, --numbers, --uniform, --ads, --date-order and column: policies describe a file, "
                 "and none was given."
@@ -118,11 +126,7 @@ def run_backtest(
     else:
         propensities: Propensities = "uniform" if uniform else "logged"
         layout = Layout(columns or {}, _names(context), _names(numbers), propensities, date_order, keys, in_columns)
-        if isinstance(ads, str | PathLike):
-            catalog = read_ads(Path(ads), options.timezone, date_order)
-        else:
-            catalog = [parse_new_ad(record) for record in ads or ()]
-        opening = open_file(log, options, layout, period, catalog, progress)
+        opening = open_file(log, options, layout, period, _ads(ads, options.timezone, date_order), progress)
     with opening as opened:
         if on_open:
             on_open(opened)

@@ -114,7 +114,7 @@ class Log:
     all_outcomes: bool = False  # Whether each row has every ad's outcome, in the order of `catalog.ad_ids`.
     uniform: bool = False  # Whether it has no propensities, since every eligible ad had the same chance.
     clustered: bool = False  # Whether rows may share a user or a request, and so are not independent.
-    heaviest: float = 1.0  # The largest sampling weight.
+    heaviest: float | None = None  # The largest sampling weight, or None if every row stands for one impression.
     totals: dict[str, int] | None = None  # All impressions and clicks in the topics, open windows included.
 
 

@@ -5,6 +5,7 @@ sources/ --> Log --> replay/ --> WeightedRows --> estimators, checks/ --> verdic
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,7 +43,29 @@ _COLUMN_NOTE = (
     "A column: policy is judged fairly only if its model was not trained on these rows. The log cannot show that."
 )
 _NOTHING_EARNED = "Nothing was earned on these rows, so no policy can do better or worse. Check the click column."
+_STICKY = (
+    "Users keep the same ad from one row to the next, so a policy that learns would be rewarded for finding the "
+    "users who click. Keep only each user's first row, or try a fixed or column: policy."
+)
 _USER_BUCKETS, _USER_BUCKETS_IN_SEGMENTS = 4096, 256
+
+
+class _Doubts(NamedTuple):
+    """The reasons for distrust that hold in every segment too."""
+
+    flaws: list[str]
+    warnings: dict[str, str]  # By the candidate's name.
+    unsupported: set[str]  # The candidates that can have no estimate.
+
+
+def _doubts(log: Log, candidates: Mapping[str, Candidate | ColumnCandidate], check: PropensityCheck | None) -> _Doubts:
+    unsupported = {name for name, own in candidates.items() if own.only_ad and not log.shown[own.only_ad]}
+    warnings = dict.fromkeys(unsupported, "The log never shows this ad, so it cannot support an estimate.")
+    if check and check.users_keep_their_ads():
+        warnings |= {name: _STICKY for name, own in candidates.items() if own.learns}
+    # Ads differ in how often they render, so a log of rendered ads need not match its propensities.
+    flaws = check.flaws() if check and not log.settings.get("renders") else []
+    return _Doubts(log.flaws + flaws, warnings, unsupported)
 
 
 class _Comparison:
@@ -66,22 +89,24 @@ class _Comparison:
             totals.add(weighted, payoffs[totals.measure], group, step.user)
         self._imbalance.add(members, weighted, payoffs[self.totals[0].measure], group)
 
-    def findings(self, group: int, z: float, flaws: list[str], unsupported: Mapping[str, str]) -> list[Finding]:
-        """Return a finding for each candidate. `unsupported` says, by name, why some can have no estimate."""
+    def findings(self, group: int, z: float, doubts: _Doubts) -> list[Finding]:
+        """Return a finding for each candidate."""
         estimators = [Estimator(totals, group) for totals in self.totals]
         main, reading, findings = estimators[0], self._log.reading, []
         lowest, highest = self._imbalance.bounds(group)
         for at, name in enumerate(self._names, 1):
-            finding = Finding(name, {own.measure: no_estimates(own.measure) for own in estimators}, flaws=flaws)
+            finding = Finding(name, {own.measure: no_estimates(own.measure) for own in estimators}, flaws=doubts.flaws)
             findings.append(finding)
             if not main.rows:
                 continue
-            if name in unsupported or not main.ess(at):
-                cause = unsupported.get(name, "No row matches its choices, so the log cannot support an estimate.")
+            if name in doubts.unsupported or not main.ess(at):
+                cause = doubts.warnings.get(name, "No row matches its choices, so the log cannot support an estimate.")
                 finding.own_warnings = [cause]
                 continue
             finding.ess, finding.own_warnings = main.ess(at), warnings_for(main, at, name)
-            if not main.snips(BASELINE).value and not flaws:
+            if name in doubts.warnings:
+                finding.own_warnings.append(doubts.warnings[name])
+            if not main.snips(BASELINE).value:
                 finding.own_warnings.append(_NOTHING_EARNED)
             finding.ms_per_row = ((reading.end or 0) - (reading.start or 0)) / main.rows
             for own in estimators:
@@ -92,14 +117,12 @@ class _Comparison:
         return findings
 
 
-def _segments(
-    comparison: _Comparison, segmenter: Segmenter, z: float, flaws: list[str], unsupported: Mapping[str, str]
-) -> list[Segment]:
+def _segments(comparison: _Comparison, segmenter: Segmenter, z: float, doubts: _Doubts) -> list[Segment]:
     segmenter.refuse_unknown_names()
     segments = []
     for number, keys in enumerate(segmenter.keys):
         estimator = Estimator(comparison.totals[0], number)
-        findings = comparison.findings(number, z, flaws, unsupported)
+        findings = comparison.findings(number, z, doubts)
         for finding in findings:
             finding.ms_per_row = 0  # A segment such as a past day never gains rows.
         winners = [finding.policy for finding in winners_among(findings, estimator, z)]
@@ -150,22 +173,17 @@ def evaluate(
         progress("Replaying", done, log.rows)
 
     is_checked = bool(log.rows) and not log.all_outcomes
-    # Ads differ in how often they render, so a log of rendered ads need not match its propensities.
-    flaws = log.flaws + (check.flaws() if is_checked and not log.settings.get("renders") else [])
-    unsupported = {
-        name: "The log never shows this ad, so it cannot support an estimate."
-        for name, candidate in zip(names, candidates, strict=True)
-        if candidate.only_ad and not log.shown[candidate.only_ad]
-    }
+    doubts = _doubts(log, dict(zip(names, candidates, strict=True)), check if is_checked else None)
+    flaws = doubts.flaws
     z, segment_z = critical_values(len(names), len(segmenter.keys))
-    findings = whole.findings(0, z, flaws, unsupported)
+    findings = whole.findings(0, z, doubts)
     for finding, sampler in zip(findings, samplers, strict=True):
         finding.largest_weight = sampler.largest if finding.ess else 0.0
         finding.estimates[CLICK_RATE]["replay"] = sampler.estimate() if finding.ess else None
     estimator = Estimator(whole.totals[0])
     baseline = "even rotation" if log.all_outcomes else "the logging policy"
     winners = winners_among(findings, estimator, z)
-    segments = _segments(parts, segmenter, segment_z, flaws, unsupported) if parts else []
+    segments = _segments(parts, segmenter, segment_z, doubts) if parts else []
     sentences = [verdict(findings, winners, estimator, baseline)]
     sentences += [segments_verdict(segments, baseline)] if segments and not flaws else []
 

@@ -112,5 +112,5 @@ def verdict(findings: Sequence[Finding], winners: Sequence[Finding], estimator: 
 def segments_verdict(segments: Sequence[Segment], baseline: str) -> str:
     """Return a sentence that says in how many segments some policy is better than the baseline."""
     won = sum(bool(segment.winners) for segment in segments)
-    counted = f"{won:,} of {len(segments):,} segment{'s' * (len(segments) != 1)}"
-    return f"A policy beats {baseline} in {counted}, after allowing for their number."
+    counted = f"{f'{won:,}' if won else 'none'} of the {len(segments):,} segment{'s' * (len(segments) != 1)}"
+    return f"There is a clear gain over {baseline} in {counted}, after allowing for their number."

@@ -70,8 +70,8 @@ def _hash_slices(offsets: Array, skip: int, data: Array) -> tuple[Array, Array]:
 
 def keys_and_sizes(text: pa.StringArray) -> tuple[Array, Array]:
     """Return each string's uint64 key (MISSING for a null) and its length in bytes (0 if it is blank)."""
-    if not len(text):
-        return np.empty(0, np.uint64), np.empty(0, np.int32)
+    if text.null_count == len(text):
+        return np.zeros(len(text), np.uint64), np.zeros(len(text), np.int32)
     _, offset_buffer, data_buffer = text.buffers()
     offsets = np.frombuffer(offset_buffer, np.int32, len(text) + 1, 4 * text.offset)
     data = np.frombuffer(data_buffer or b"", np.uint8)

@@ -91,6 +91,7 @@ def test_served_traffic_replays_to_the_live_impressions_and_clicks(brokers, data
         worker.result()
         live = store.status()
 
+    topics.flags = topics.flags[:-2]  # The window is in the decisions.
     result = topics.backtest("--export", tmp_path / "log")
 
     assert (
@@ -182,6 +183,28 @@ def test_renders_that_are_not_read_keep_the_verdict_back(brokers, prefix):
     assert "Pass --renders" in topics.backtest()["policies"][0]["warnings"][0]
     assert topics.backtest("--no-renders")["policies"][0]["warnings"] == []
     assert topics.backtest("--renders")["rows"] == 1
+
+
+def test_window_and_renders_are_learned_from_the_decisions(brokers, prefix):
+    topics = Topics(brokers, prefix, renders=True)
+    topics.flags = topics.flags[:-2]
+    topics.ads("a", "b")
+    for number in range(4):
+        topics.decide(number, window_ms=5000, renders=True, context={"geo": "de" if number else "us"})
+    for number in range(3):
+        topics.publisher.send("renders", encode("render", {"request_id": f"r{number}", "time": START + 1000 * number}))
+    topics.click(0, START + 4000)
+    topics.click(1, START + 9000)
+
+    learned, told = topics.backtest("--by", "geo"), topics.backtest("--window-s", 60)
+    topics.decide(9, window_ms=2000, renders=False)
+    changed = topics.backtest()
+
+    assert (learned["totals"], learned["notes"]) == ({"impressions": 3, "clicks": 1}, [])
+    assert [learned["read"][name] for name in ("window_s", "clicks", "features")] == [5, 1, ["geo"]]
+    assert [(own["segment"], own["rows"]) for own in learned["segments"]] == [({"geo": "de"}, 2), ({"geo": "us"}, 1)]
+    assert told["totals"]["clicks"] == 2 and "window_s was 5.0, and 60.0 is used" in told["notes"][0]
+    assert changed["read"]["window_s"] == 2 and "renders changed during the log" in changed["flaws"][0]
 
 
 def test_open_windows_are_not_misses_and_a_period_keeps_its_later_clicks(topics):

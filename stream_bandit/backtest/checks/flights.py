@@ -79,6 +79,10 @@ class FlightFinder:
     def absences(self) -> list[Absence]:
         """Return the stretches in which ads were not running."""
         found = [gap for ad in range(len(self.ads)) for gap in self._absences_of(ad)]
+        absent_rows = sum(gap.end - gap.start for gap in found)
+        # With no propensities, ads that never overlap may just as well be in a file that is sorted by ad.
+        if not self._has_propensities and absent_rows >= (len(self.ads) - 1) * self._rows:
+            return []
         if 2 * len(found) <= _MOST_EDGES:
             return found
         grid = -(-self._rows // _MOST_EDGES)

@@ -102,6 +102,13 @@ class PropensityCheck:
         at, ad = np.unravel_index(scores.argmax(), scores.shape)
         return [self._describe(self._ad_ids[ad], implied[at, ad] / max(eligible[at, ad], 1e-300), *spans[at])]
 
+    def users_keep_their_ads(self) -> bool:
+        """Whether returning users get the same ad far more often than separate draws would give it to them."""
+        if not (buckets := np.count_nonzero(self._by_user.eligible.any(axis=1))):
+            return False
+        effect = np.average(self._design_effects(), weights=self._by_user.shown[:, :-1, _SHOWN].sum(axis=0) + 1)
+        return bool(effect > 1 + max(0.25, 4 * (2 / buckets) ** 0.5))
+
     def _sums(self) -> tuple[Array, Array]:
         return self._by_stratum.shown[: len(self._strata), :-1], self._by_stratum.eligible[: len(self._strata)]
 

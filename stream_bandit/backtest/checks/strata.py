@@ -124,7 +124,7 @@ class Strata:
                 self._counts[dimension] += 1
                 self._index.add(keys[entry : entry + 1])
                 self.dimensions.append(dimension)
-                self._places.append(f"where {values.describe(int(values.row[entry]), dimension)}")
+                self._places.append(f"where {values.describe(int(values.row[entry]), dimension):.200}")
         return self._index.find(keys) if len(new) else number
 
     def describe(self, first: int, last: int) -> str:

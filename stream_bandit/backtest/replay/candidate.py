@@ -67,14 +67,14 @@ class Candidate:
     """One policy, with an engine of its own that learns as the log is replayed."""
 
     def __init__(self, policy: Policy, log: Log, options: Options) -> None:
-        self._learns = not isinstance(policy, Fixed | Random)
+        self.learns = not isinstance(policy, Fixed | Random)
         self.only_ad = policy.ad if isinstance(policy, Fixed) else None
         # A fixed policy shows only its ad, unless the user asked for a floor.
         floor = 0.0 if self.only_ad and "floor" not in options.model_fields_set else options.floor
         engine_seed, own_seed = np.random.SeedSequence([options.seed or 0, _STREAM]).generate_state(2).tolist()
         self._engine = ReplayEngine(log, options.model_copy(update={"floor": floor, "seed": engine_seed}), policy)
         self.rng = np.random.default_rng(own_seed)
-        self._ads, self._heaviest = log.catalog.ad_index, log.heaviest
+        self._ads, self._heaviest = log.catalog.ad_index, log.heaviest or 1
         self._imputed = ImputedFeedback(self._engine.core, self._ads.keys, self.rng)
 
     def weigh(self, step: Step, payoffs: dict[Measure, Payoff], overall: float, rates: Array) -> WeightedRows:
@@ -113,7 +113,7 @@ class Candidate:
         # The candidate learns from a row with probability min(1, weight). So it sees no more of an ad than it would
         # have shown itself, and pays for its own exploration. The logging policy would see every row.
         # Rows that were sampled more generously than others are thinned, so that it learns the true rates.
-        if self._learns:
+        if self.learns:
             seen = np.flatnonzero(self.rng.random(rows) * self._heaviest < np.minimum(weight, 1) * sample_weight)
             engine.record_shown(step, choices, seen, step.ad, np.minimum(chance, propensity), step.click_time)
             self._imputed.impute(step, drawn, step.ad[seen])

@@ -74,7 +74,7 @@ def evidence_from(log: Log, options: Options, progress: Progress = no_progress, 
     for step in steps_of(log, BLOCK_ROWS):
         choices, rows = engine.choices_for(step), np.arange(len(step))
         propensity = np.nan_to_num(step.propensity, nan=even)
-        if "sample_weight" in step.records.schema.names:
+        if log.heaviest:
             engine.record_weighted(step, choices, propensity)
         elif step.outcomes is None:
             engine.record_shown(step, choices, rows, step.ad, propensity, step.click_time)

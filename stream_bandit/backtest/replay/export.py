@@ -30,7 +30,7 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
         raise InvalidInput("A table with one column an ad holds no decisions, so there is no log to export.")
     fields = {**FIELDS, "time": _TIME, "click_time": _TIME, "click": pa.bool_()}
     fields["sample_weight"] = pa.float64()
-    unknown = {"time": not log.timed, "click_time": not log.delayed, "sample_weight": log.heaviest == 1}
+    unknown = {"time": not log.timed, "click_time": not log.delayed, "sample_weight": not log.heaviest}
     schema = pa.schema({name: kind for name, kind in fields.items() if not unknown.get(name)})
     engine = ReplayEngine(log, Options(policy="random", window_s=1, floor=0))
     ad_ids = pa.array(log.catalog.ad_ids, pa.string())

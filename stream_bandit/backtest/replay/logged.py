@@ -22,7 +22,7 @@ def baseline_rows(step: Step, payoffs: dict[Measure, Payoff]) -> WeightedRows:
 class ColumnCandidate:
     """A policy that was run elsewhere. A column of the log has its probability of each logged ad."""
 
-    only_ad = None
+    only_ad, learns = None, False
 
     def __init__(self, column: str, seed: int) -> None:
         self._column, self.rng = COLUMN + column, np.random.default_rng(seed)

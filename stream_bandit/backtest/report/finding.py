@@ -110,7 +110,7 @@ class Finding:
 
 @dataclass
 class Segment:
-    """The findings on the rows that share their values of the `by` columns. It has only the verdict's estimator."""
+    """The findings on the rows that share their values of the `by` columns."""
 
     keys: dict[str, str | None]
     rows: int

@@ -122,7 +122,7 @@ def _notes(reader: RowReader, rows: _Rows, reading: Reading) -> list[str]:
     counts = Counter(reader.notes)
     counts["Rows left out, as they repeat an earlier row's request_id and ad: {}."] = rows.repeats.dropped
     counts["Rows that share a request_id with another impression, and count as their own: {}."] = rows.repeats.sharing
-    if reader.kind == "impressions" and abs(survey.weights - survey.rows) > 0.5:
+    if reader.kind == "impressions" and survey.has_weights:
         counts["Impressions that the rows stand for, by their sampling weights: {}."] = round(survey.weights)
     notes = [*notes_of(counts), *rows.notes, *look_alikes(rows.ad_ids, "ads")]
     for role, pattern, effect in (
@@ -194,5 +194,5 @@ def open_file(
             all_outcomes=is_played_in_full,
             uniform=uniform,
             clustered=survey.has_users or rows.repeats.sharing > 0,
-            heaviest=survey.heaviest or 1.0,
+            heaviest=survey.heaviest if survey.has_weights else None,
         )

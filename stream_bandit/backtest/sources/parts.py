@@ -11,7 +11,9 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import parquet
 
+from stream_bandit import limits
 from stream_bandit.backtest.sources import vowpal
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables import CHUNK_ROWS, Chunk, check_titles, chunks_of, plain_name, read_table
@@ -24,6 +26,21 @@ class Part(NamedTuple):
 
     name: str
     read: Callable[[Collection[str], Counter[str]], Iterator[Chunk]]
+
+
+def refuse_too_many(rows: int) -> None:
+    if rows > limits.MAX_LOG_ROWS:
+        raise InvalidInput(
+            f"The log has more than the limit of {limits.MAX_LOG_ROWS:,} rows. Give it fewer files, or a random sample."
+        )
+
+
+def _stated_rows(path: Path) -> int:
+    """Return the number of rows that a Parquet file says it has. Any other file is counted as it is read."""
+    try:
+        return int(parquet.read_metadata(path).num_rows) if path.is_file() else 0
+    except (OSError, pa.ArrowException):
+        return 0
 
 
 def _is_path(given: Any) -> bool:
@@ -78,9 +95,23 @@ def _column_of(series: Any) -> pa.Array:
         return pa.array(series.map(str, na_action="ignore"), pa.string(), from_pandas=True)
 
 
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """Return a type without the string views that polars uses, which many of Arrow's functions cannot take."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _plain_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
+    if pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
+    return pa.string() if pa.types.is_string_view(kind) else kind
+
+
 def _batches_of(frame: Any) -> Iterator[pa.RecordBatch]:
     if not hasattr(frame, "iloc"):
-        yield from pa.table(frame).to_batches(CHUNK_ROWS)
+        table = pa.table(frame)
+        plain = pa.schema([(field.name, _plain_type(field.type)) for field in table.schema])
+        for start in range(0, len(table), CHUNK_ROWS):
+            yield from table.slice(start, CHUNK_ROWS).cast(plain).combine_chunks().to_batches()
         return
     # A pandas frame is converted a piece at a time, so that it is never held twice.
     index = [name for name in frame.index.names if name is not None and name not in frame.columns]
@@ -102,6 +133,7 @@ def _frame_chunks(frame: Any, _expect: Collection[str], _notes: Counter[str]) ->
 def parts_of(given: Any) -> tuple[str, list[Part]]:
     """Return a name for the whole log, and its parts."""
     if paths := files_in(given):
+        refuse_too_many(sum(map(_stated_rows, paths)))
         first, *others = [given] if _is_path(given) else given
         name = f"{len(paths):,} files" if others else Path(first).name
         partitioned = paths != [Path(first)]

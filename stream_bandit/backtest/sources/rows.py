@@ -14,7 +14,7 @@ from stream_bandit.backtest.log import ALL_TIME, BY, CLOCK_KEYS, COLUMN, FIELDS,
 from stream_bandit.backtest.sources import cells
 from stream_bandit.backtest.sources.features import FeatureReader
 from stream_bandit.backtest.sources.layout import ROLES, Kind, Layout, column_list
-from stream_bandit.backtest.sources.parts import Part
+from stream_bandit.backtest.sources.parts import Part, refuse_too_many
 from stream_bandit.columns.hashing import id_keys, keys_and_sizes
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine import BEFORE_TIME
@@ -49,7 +49,7 @@ class RowReader:
         self.roles: set[str] = set()
         self.outcome_titles: list[str] = []
         self.ads: set[str] = set()  # Those shown, and those among the candidates.
-        self.timed = self.delayed = self.weighted = self.has_candidates = False
+        self.timed = self.delayed = self.has_candidates = False
         self.latest = BEFORE_TIME  # The latest time of any row or click, those left out included.
         self.read = 0
 
@@ -90,17 +90,16 @@ class RowReader:
         layout, time = self._layout, chunk.columns.get(self._name["time"])
         kind, has = layout.kind_of(chunk), layout.roles_in(chunk)
         timed = time is not None and time.null_count < len(chunk)
-        weighted = kind == "totals" or bool(has & {"sample_weight", "pdrop"})
-        found = kind, timed, weighted, layout.ad_columns(chunk)
-        if self.read and found != (self.kind, self.timed, self.weighted, self.outcome_titles):
+        found = kind, timed, layout.ad_columns(chunk)
+        if self.read and found != (self.kind, self.timed, self.outcome_titles):
             raise InvalidInput(f"its columns differ from those of {self._parts[0].name}, so they are not one log.")
-        self.kind, self.timed, self.weighted, self.outcome_titles = found
+        self.kind, self.timed, self.outcome_titles = found
         if not timed and self._period != ALL_TIME:
             raise InvalidInput("--from and --to need a time column. Name it with --column time=NAME.")
         if missing := [name for name in layout.policies if plain_name(name) not in chunk.columns]:
             raise InvalidInput(f"it has no column {missing[0]!r} for that policy. It has {column_list(chunk.columns)}.")
-        if weighted and kind == "outcomes":
-            raise InvalidInput("a table with one column an ad cannot have sampling weights.")
+        if kind != "impressions" and has & {"sample_weight", "pdrop"}:
+            raise InvalidInput("it has sampling weights, which only a log with a row for each impression can have.")
 
     def _batch(self, chunk: Chunk) -> pa.RecordBatch:
         name = self._name
@@ -115,6 +114,7 @@ class RowReader:
         time, order = self._times(chunk, serial, columns["request_id"])
         columns |= {"time": pa.array(time), "order": pa.array(order), "serial": pa.array(serial)}
         self.read += len(chunk)
+        refuse_too_many(self.read)
         if self.outcome_titles:
             outcomes = np.column_stack([self._outcomes(chunk, plain_name(title)) for title in self.outcome_titles])
             columns["outcomes"] = pa.FixedSizeListArray.from_arrays(outcomes.reshape(-1), outcomes.shape[1])
@@ -126,7 +126,7 @@ class RowReader:
             columns |= {COLUMN + own: self._probabilities(chunk, plain_name(own)) for own in self._layout.policies}
             if self.kind == "impressions":
                 columns["click_time"] = self._click_times(chunk, time)
-                columns |= {"sample_weight": self._sample_weights(chunk)} if self.weighted else {}
+                columns["sample_weight"] = self._sample_weights(chunk)
         batch = self._split_totals(chunk, columns) if self.kind == "totals" else pa.record_batch(columns)
         if self._period != ALL_TIME:
             self.notes["Rows left out, as they are outside --from and --to: {}."] += (~self._period.holds(time)).sum()
@@ -187,6 +187,8 @@ class RowReader:
     def _sample_weights(self, chunk: Chunk) -> pa.Array:
         """Return how many impressions each row stands for. With a pdrop of p, that is 1 / (1 − p)."""
         weight_name, pdrop_name = self._name["sample_weight"], self._name["pdrop"]
+        if not chunk.columns.keys() & {weight_name, pdrop_name}:
+            return pa.array(np.ones(len(chunk)))
         weight = cells.numbers(chunk, weight_name) if weight_name in chunk.columns else np.ones(len(chunk))
         chunk.refuse(weight_name, ~((weight >= 1 / _MOST_WEIGHT) & (weight <= _MOST_WEIGHT)), "and must be above 0.")
         pdrop = np.nan_to_num(cells.numbers(chunk, pdrop_name))

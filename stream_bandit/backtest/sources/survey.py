@@ -49,7 +49,7 @@ class Survey:
         self.flights = FlightFinder(len(ad_ids), has_propensities=not uniform)
         self.rows = self.clicks = self.start = self.end = 0
         self.weights = self.weighted_clicks = self.heaviest = 0.0
-        self.has_users = False
+        self.has_users = self.has_weights = False
         self._click_runs, self._last_clicked = 0, -1
         ads = KeyIndex(keys_of(ad_ids))
         for block in blocks:
@@ -71,9 +71,10 @@ class Survey:
 
     def _add(self, block: pa.RecordBatch, time: Array, ad: Array) -> None:
         click_time = block["click_time"].fill_null(NEVER).to_numpy()
-        weight = block["sample_weight"].to_numpy() if "sample_weight" in block.schema.names else np.ones(len(block))
+        weight = block["sample_weight"].to_numpy()
         clicked = click_time != NEVER
         self.clicks += int(np.count_nonzero(clicked))
+        self.has_weights |= bool((weight != 1).any())
         self.weights += float(weight.sum())
         self.weighted_clicks += float(weight[clicked].sum())
         self.heaviest = max(self.heaviest, float(weight.max()))

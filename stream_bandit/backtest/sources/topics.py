@@ -231,7 +231,7 @@ def open_topics(
         topics.notes["Impressions left out, as their click window is still open: {}."] = census.open
         expired = census.all - census.open - rows
         topics.notes["Impressions left out, as retention may have removed their clicks: {}."] = expired
-        if rows and "window_s" not in settings.model_fields_set:
+        if rows and "window_s" not in settings.model_fields_set:  # A window that was learned counts as set.
             notes.append("The decisions do not record the workers' window. Pass --window-s if it was not the default.")
         reading.rows, reading.ads, reading.window_s = rows, len(census.shown), settings.window_s
         reading.clicks = sum(int(known.holds(block["time"].to_numpy()).sum()) for block in rewards)

@@ -70,8 +70,7 @@ def _dsjson_row(event: dict[str, Any]) -> dict[str, Any]:
         "ad_id": ranked[0],
         "propensity": event.get("_label_probability", event["p"][0]),
         "click": event.get("_label_cost"),
-        # An event was dropped from the log with probability pdrop, so each one kept stands for more.
-        "sample_weight": 1 / (1 - (event.get("pdrop") or 0)),
+        "pdrop": event.get("pdrop"),
         "candidates": sorted(ranked),
         **features,
     }
@@ -114,7 +113,7 @@ def _dsjson_rows(events: Iterable[Record], notes: Counter[str]) -> Iterator[Reco
             continue
         try:
             yield event._replace(fields=_dsjson_row(event.fields))
-        except (KeyError, IndexError, TypeError, AttributeError, ZeroDivisionError):
+        except (KeyError, IndexError, TypeError, AttributeError):
             raise InvalidInput(f"{event.unit} {event.number} is not a DSJSON decision with one action.") from None
 
 
@@ -122,16 +121,18 @@ def is_text_format(path: Path) -> bool:
     """Whether a file is a contextual bandit log in the text format. The other text formats are refused by name."""
     with pa.input_stream(path) as stream:
         head = stream.read(65_536)
-    if path.suffix in _BINARY_FORMATS and b"\0" in head:
-        raise _unread(_BINARY_FORMATS[path.suffix])
+    if b"\0" in head:
+        if path.suffix in _BINARY_FORMATS:
+            raise _unread(_BINARY_FORMATS[path.suffix])
+        return False
     lines = [line.strip() for line in head.decode("utf-8-sig", "replace").splitlines() if line.strip()][:1000]
     if not lines or "|" not in lines[0] or lines[0].startswith(("{", "[")):
         return False
-    if lines[0].startswith(("shared ", "shared|", "|")) or _LABEL.search(lines[0].partition("|")[0]):
-        return any(_LABEL.search(line.partition("|")[0]) and "," not in line.partition("|")[0] for line in lines)
     for name, pattern in _OTHER_TEXT_FORMATS.items():
         if re.match(pattern, lines[0]):
             raise _unread(name)
+    if lines[0].startswith(("shared ", "shared|", "|")) or _LABEL.search(lines[0].partition("|")[0]):
+        return any(_LABEL.search(line.partition("|")[0]) and "," not in line.partition("|")[0] for line in lines)
     return False
 
 
