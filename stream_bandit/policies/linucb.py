@@ -135,7 +135,8 @@ def _gram_matrices(ledger: Ledger, ad_keys: Array, features: Array, tries: Array
     of_name = np.maximum(uncounted @ same_name, 1)
     assumed = uncounted[:, :, None] * uncounted[:, None] / np.maximum(of_name[:, :, None], of_name[:, None])
     gram = np.empty((len(ad_keys), len(features) + 1, len(features) + 1))
-    gram[:, 1:, 1:] = np.where(same_name, np.eye(len(features)) * cell_tries[:, None], counted + assumed)
+    # Values of one name come together only as tags, so only the pairs that were counted are taken to have.
+    gram[:, 1:, 1:] = counted + np.where(same_name, np.eye(len(features)) * uncounted[:, None], assumed)
     gram[:, 0] = gram[:, :, 0] = np.column_stack([tries, cell_tries])
     return gram
 

@@ -210,7 +210,9 @@ class CellCounts:
         """Estimate every cell's lift and its uncertainty, under hyperparameters that include those fitted here."""
         names, variance = self._names, hyperparameters["own_variance"]
         shared = hyperparameters["common"] * np.exp(self._traits @ hyperparameters["by_trait"])
-        shared *= self._baseline(self._expected * shared, variance)[0] @ names.T
+        # A request may have several values of a name, as tags. They share its baseline, or each would apply it again.
+        values_at_once = np.maximum(hyperparameters["shares"] @ names, 1)
+        shared *= self._baseline(self._expected * shared, variance)[0] ** (1 / values_at_once) @ names.T
         lifts = shared * shrunk_lift(self._clicks, self._expected * shared, variance)
 
         # Pending tries lower the variance too, because there is no need to explore what they are about to show.
