@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stream_bandit.engine import Decisions, Engine
+from stream_bandit.engine import Decisions
 from stream_bandit.errors import InvalidInput, PolicyError, StreamBanditError
+from stream_bandit.library import Engine
 from stream_bandit.policies import Policy
 from stream_bandit.policy_checks import check_policy
 from stream_bandit.wire import decode, encode

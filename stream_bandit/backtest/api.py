@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import pyarrow as pa
 from pydantic import ValidationError
 
 from stream_bandit.admin.ad_file import read_ads
@@ -18,7 +17,7 @@ from stream_bandit.backtest.run import evaluate
 from stream_bandit.backtest.sources.file import open_file
 from stream_bandit.backtest.sources.layout import Layout, Propensities
 from stream_bandit.backtest.sources.topics import open_topics
-from stream_bandit.engine import Ad, Options, parse_new_ad
+from stream_bandit.engine import Ad, Options, ads_from
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.policies import DEFAULT_POLICY, Policy, PolicyLike
 from stream_bandit.settings import Settings
@@ -56,8 +55,7 @@ def period_of(start: Moment, end: Moment) -> Period:
 def _ads(given: Any, timezone: str, date_order: DateOrder | None) -> list[Ad]:
     if isinstance(given, str | PathLike):
         return read_ads(Path(given), timezone, date_order)
-    records = pa.table(given).to_pylist() if hasattr(given, "__arrow_c_stream__") else given or ()
-    return [parse_new_ad({name: value for name, value in own.items() if value is not None}) for own in records]
+    return ads_from(() if given is None else given)
 
 
 def open_history(

@@ -121,13 +121,23 @@ def _as_text(column: pa.Array) -> pa.StringArray:
 
 
 def records_of(name: str, frame: Any) -> list[dict[str, Any]]:
-    """Return a frame's rows as dicts of Python values, without the cells that are missing."""
+    """Return a frame's rows as dicts of Python values, without the cells that are missing.
+
+    A column with a name such as targeting.geo is one entry of a nested dict, and holds text or lists.
+    """
     columns = {
         column: cells.to_pylist() if isinstance(cells, pa.Array | pa.ChunkedArray) else cells.to_list()
         for column, cells in columns_of(name, frame).items()
     }
     with reading(name, "records"):
-        return [_plain(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+        return [_nested(_plain(dict(zip(columns, row, strict=True)))) for row in zip(*columns.values(), strict=True)]
+
+
+def _nested(record: dict[str, Any]) -> dict[str, Any]:
+    for dotted in [name for name in record if "." in name]:
+        (outer, _, inner), cell = dotted.partition("."), record.pop(dotted)
+        record[outer] = {**record.get(outer, {}), inner: cell if is_column(cell) else text_of(cell)}
+    return record
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ The names here are all that the rest of the product may use. Start reading at `c
 
 from stream_bandit.engine.api import Decisions, Engine
 from stream_bandit.engine.batches import NO_AD, REASON_NAMES, DecisionRows, Events, Offer, Reason, Requests
-from stream_bandit.engine.catalog.ad import AMBIGUOUS_AMOUNT, Ad, negation_in, parse_ad, parse_new_ad
+from stream_bandit.engine.catalog.ad import AMBIGUOUS_AMOUNT, Ad, ads_from, negation_in, parse_ad, parse_new_ad
 from stream_bandit.engine.catalog.prices import campaign_keys
 from stream_bandit.engine.catalog.rule_columns import LIMIT_FIELDS
 from stream_bandit.engine.core import Changes, Core, Options
@@ -52,6 +52,7 @@ __all__ = [
     "State",
     "Watermarks",
     "ad_keys_in",
+    "ads_from",
     "arm_rows",
     "campaign_keys",
     "events_from",

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
-from stream_bandit.columns.convert import TEXT, is_frame, records_of
+from stream_bandit.columns.convert import TEXT
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import REASON_NAMES, Events, Offer, Requests
-from stream_bandit.engine.catalog.ad import parse_new_ad
+from stream_bandit.engine.catalog.ad import ads_from
 from stream_bandit.engine.core import DEFAULT_FLOOR, DEFAULT_WINDOW_S, Core, Options
 from stream_bandit.engine.event_time import AFTER_TIME, Watermarks
 from stream_bandit.engine.inputs import (
@@ -96,13 +96,7 @@ class Engine:
 
         What was learned about an id is kept.
         """
-        parsed = []
-        for row, record in enumerate(records_of("ads", ads) if is_frame(ads) else ads):
-            try:
-                parsed.append(parse_new_ad(record))
-            except InvalidInput as error:
-                raise InvalidInput(f"Ad {row}: {error}") from None
-        self._core.update_catalog({ad.ad_id: ad for ad in parsed})
+        self._core.update_catalog({ad.ad_id: ad for ad in ads_from(ads)})
 
     def remove_ads(self, ad_ids: Iterable[str]) -> None:
         """Stop serving these ads. Clicks on their open impressions still count.

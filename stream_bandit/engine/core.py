@@ -269,6 +269,10 @@ class Core:
         if len(self._join.gaps.rollbacks):
             self._join.delays.forget(self._join.gaps.rollbacks)
 
+    def copy_encoding(self, source: Self) -> None:
+        """Turn requests into features as another engine does, so that the evidence of each suits the other."""
+        self._encoder.load({name: array.copy() for name, array in source._encoder.save(changes_only=False).items()})
+
     def checkpoint(self, shards: Collection[int] = (0,), share: float = 1, lease_times: Iterable[int] = ()) -> Changes:
         """Hand over everything unsaved. Unless the result is empty, it must be stored, or this engine discarded.
 

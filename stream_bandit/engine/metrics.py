@@ -126,6 +126,10 @@ class Metrics:
         return self._join.gaps.in_outage
 
     @property
+    def has_learned(self) -> bool:
+        return bool(self._ledger.ads.sums.any() or self.open_impressions)
+
+    @property
     def open_impressions(self) -> int:
         return len(self._join.impressions)
 

@@ -1,6 +1,7 @@
 """Frames, and the odd types in them, give the same result as plain lists."""
 
 from datetime import UTC, datetime
+from io import StringIO
 from uuid import UUID
 
 import numpy as np
@@ -212,6 +213,15 @@ def test_ads_come_from_a_frame_with_empty_cells(frame_of):
     engine.upsert_ads(frame_of(columns))
 
     assert engine.snapshot() == expected.snapshot()
+
+
+def test_an_ads_file_read_by_pandas_keeps_its_targeting():
+    engine = Engine()
+    engine.upsert_ads(pd.read_csv(StringIO("ad_id,targeting.geo,targeting.site\n1,de|fr,7\n2,us,\n")))
+
+    out = engine.decide(["a", "b", "c"], NOON, context={"geo": ["fr", "us", "fr"], "site": [7, 7, 8]})
+
+    assert list(out.ad_id) == ["1", "2", None]
 
 
 def test_decisions_become_a_table_whose_types_do_not_depend_on_its_rows():

@@ -64,12 +64,21 @@ class ReplayEngine:
         return DecisionRows.one_each(ad[rows], propensity[rows], reasons, self._ad_ids)._replace(request=rows)
 
 
-def evidence_from(log: Log, options: Options, progress: Progress = no_progress, policy: Policy | None = None) -> Arrays:
+def evidence_from(
+    log: Log,
+    options: Options,
+    progress: Progress = no_progress,
+    policy: Policy | None = None,
+    for_engine: Core | None = None,
+) -> Arrays:
     """Return the evidence that an engine would have after serving the log, for a warm start.
 
-    Counts and spend are left out, since this was another system's traffic.
+    Counts and spend are left out, since this was another system's traffic. Numbers are binned by those seen first, so
+    `for_engine`, which is to have the evidence, is left with the same bins.
     """
     engine, done = ReplayEngine(log, options, policy), 0
+    if for_engine:
+        engine.core.copy_encoding(for_engine)
     even = 1 / len(log.catalog.ad_ids)
     for step in steps_of(log, BLOCK_ROWS):
         choices, rows = engine.choices_for(step), np.arange(len(step))
@@ -88,4 +97,6 @@ def evidence_from(log: Log, options: Options, progress: Progress = no_progress, 
         last = int(step.requests.time[-1])
         progress("Learning", done, log.rows)
     engine.advance_to(last + round(engine.core.options().window_s * 1000))
+    if for_engine:
+        for_engine.copy_encoding(engine.core)
     return {name: sums for name, sums in engine.core.checkpoint().evidence.items() if not is_bookkeeping(name)}

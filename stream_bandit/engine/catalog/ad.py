@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from stream_bandit import limits
+from stream_bandit.columns.convert import is_frame, records_of
 from stream_bandit.engine.batches import Offer
 from stream_bandit.engine.catalog.dayparts import spans_of
 from stream_bandit.engine.periods import YEAR_9000
@@ -254,3 +255,14 @@ def negation_in(ad: Ad) -> str | None:
 def literal(value: str) -> str:
     """Return the text that a listed value matches: itself, less any backslash that marks it as no negation."""
     return value[1:] if value[0] == "\\" and _NEGATION.fullmatch(value, 1) else value
+
+
+def ads_from(given: Iterable[Mapping[str, Any]] | Any) -> list[Ad]:
+    """Return the ads that a caller gave as dicts or as a frame. One bad ad refuses all."""
+    ads = []
+    for row, record in enumerate(records_of("ads", given) if is_frame(given) else given):
+        try:
+            ads.append(parse_new_ad(record))
+        except InvalidInput as error:
+            raise InvalidInput(f"Ad {row}: {error}") from None
+    return ads
