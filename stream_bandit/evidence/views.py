@@ -143,6 +143,8 @@ class RequestValues(NamedTuple):
     context_values: Ragged
     number_names: Ragged
     number_values: Ragged
+    tag_names: Ragged
+    tag_values: Ragged
 
     def take(self, rows: Array) -> "RequestValues":
         return RequestValues._make(column.take(rows) for column in self)
@@ -202,6 +204,12 @@ class Groups:
         """
         requests = self._requests()
         return _spelled(_value_named(name, requests.context_names, requests.context_values, 0), known)
+
+    def has_tag(self, name: str, value: Any) -> Array:
+        """Return whether each request's tags of this name include this value, [groups]."""
+        names, values = self._requests().tag_names, self._requests().tag_values
+        matches = (names.values == key_of(name)) & (values.values == key_of(text_of(value)))
+        return np.bincount(names.row_of_value[matches], minlength=len(self.ads)) > 0
 
     def placement(self, known: Iterable[Any]) -> Array:
         """Return each request's placement, [groups], and None where that is not one of `known`."""

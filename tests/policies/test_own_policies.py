@@ -128,6 +128,13 @@ def test_a_contextual_policy_reads_each_request_s_own_values_and_sees_no_padding
     )
 
 
+def test_a_contextual_policy_reads_tags():
+    policy = policy_from(lambda groups: groups.ads == groups.has_tag("topic", "golf")[:, None], contextual=True)
+    tags = [{"topic": ["cars", "golf"]}, {"topic": ["cars"], "sport": ["golf"]}, {}]
+
+    assert list(engine_with("ab", policy, floor=0).decide(ids(3), NOON, tags=tags).ad_id) == ["b", "a", "a"]
+
+
 def test_a_shortlist_bounds_the_ads_that_a_policy_is_asked_about():
     policy = policy_from(lambda groups: np.full((1, 2), 0.5), lambda _: {"priority": [0, 5, 1, 4]}, shortlist=2)
 
