@@ -22,7 +22,9 @@ _MILLIS = pa.timestamp("ms")
 def requests_of(records: pa.RecordBatch) -> Requests:
     """Return the engine's batch for request records, or for the requests that decision records repeat."""
     names = own_schema("request").fields.keys() - {"reply_partition"}  # Only the worker uses that field.
-    return requests_from(**{name: records.column(name) for name in names})
+    columns = {name: records.column(name) for name in names}
+    # Leaving out the maps that no request uses saves converting them, which a small batch would notice.
+    return requests_from(**{name: c for name, c in columns.items() if type(c) is not pa.MapArray or len(c.values)})
 
 
 def events_of(records: pa.RecordBatch) -> Events:

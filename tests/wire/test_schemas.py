@@ -42,6 +42,16 @@ def test_record_of_an_earlier_release_is_read_with_defaults_for_the_new_fields(p
     assert to_dicts(Codec().decode(kind, [value, encode(kind, given)]).records) == [expected] * 2
 
 
+def test_damaged_record_of_an_earlier_release_is_not_completed_by_the_defaults():
+    schema = json.loads((SCHEMAS / "history" / "request.v1.avsc").read_text())
+    value = header(schema) + bare(schema, {"request_id": "r1", "time": NOW})
+
+    decoded = Codec().decode("request", [value[:-1], value, value + b"\0", value + b"junk"])
+
+    assert decoded.rows.tolist() == [1]
+    assert [("cut off" in cause, "trailing" in cause) for _, cause in decoded.rejected] == [(1, 0), (0, 1), (0, 1)]
+
+
 @pytest.mark.parametrize("path", EARLIER, ids=lambda path: path.name)
 def test_new_fields_come_last_so_that_a_reader_of_bare_bodies_keeps_working(path):
     earlier = [(field["name"], field["type"]) for field in json.loads(path.read_text())["fields"]]

@@ -34,22 +34,24 @@ def _reached(
     heads, links, keys, dropped = chains
     seen_owners, seen_times, count = seen
     buckets, owner_keys, cap_offsets, most, window_s, holds_back = caps
-    offsets, held, counted = np.zeros(len(users) + 1, np.int64), [np.int32(0)][:0], [np.int64(0)][:0]
+    offsets, held, counted = np.zeros(len(users) + 1, np.int64), [np.int32(0)][:0], np.empty(len(most), np.int32)
     for at, user in enumerate(users):
-        row = newest_in_chain(heads, dropped, len(keys), user)
+        row, distinct = newest_in_chain(heads, dropped, len(keys), user), 0
         while row >= 0:
             owner = buckets[bucket_of(buckets, owner_keys, seen_owners[row])] if keys[row] == user else -1
             if owner >= 0 and holds_back[owner] >= 0:
                 for cap in range(cap_offsets[owner], cap_offsets[owner + 1]):
                     # Later impressions count too: a request that comes out of order falls into their windows.
                     if abs(times[at] - seen_times[row]) < 1000 * window_s[cap]:
+                        if not count[cap]:
+                            counted[distinct] = cap
+                            distinct += 1
                         count[cap] += 1
-                        counted.append(np.int64(cap))
                         if count[cap] == most[cap]:
                             held.append(holds_back[owner])
             row = older_in_chain(links, row)
-        while len(counted):
-            count[counted.pop()] = 0
+        for place in range(distinct):
+            count[counted[place]] = 0
         offsets[at + 1] = len(held)
     return offsets, np.array(held, np.int32)
 

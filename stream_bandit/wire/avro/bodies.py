@@ -72,17 +72,29 @@ def write_batch(records: pa.RecordBatch, schema_text: str, header: bytes) -> lis
     return messages
 
 
+def _text_with(schema: dict[str, Any], fields: list[dict[str, Any]]) -> str:
+    return json.dumps({**schema, "fields": fields})
+
+
 class BulkReader:
-    def __init__(self, schema: dict[str, Any], opaque: Sequence[str] = ()) -> None:
-        """The `opaque` fields are left out of the records, and their strings may hold any bytes."""
+    def __init__(self, schema: dict[str, Any], opaque: Sequence[str] = (), unwritten: int = 0) -> None:
+        """The `opaque` fields are left out of the records, and their strings may hold any bytes.
+
+        The bodies lack the schema's last `unwritten` fields, which take their defaults.
+        """
+        written = len(schema["fields"]) - unwritten
+        defaults = BytesIO()
+        fastavro.schemaless_writer(defaults, {**schema, "fields": schema["fields"][written:]}, {})
+        self._tail = defaults.getvalue() + _TAIL
         self._opaque = list(opaque)
-        self._schema = json.dumps(schema)
-        self._marked_schema = json.dumps({**schema, "fields": [*schema["fields"], _MARKER_FIELD]})
+        self._schema = _text_with(schema, schema["fields"][:written])
+        self._marked_schema = _text_with(schema, [*schema["fields"], _MARKER_FIELD])
 
     def read(self, values: Sequence[bytes], skip: int) -> tuple[pa.RecordBatch, dict[int, str]]:
         """Return the records after `skip` bytes of header, and the cause for each position that gave none."""
         bad: list[int] = []
-        parts = self._read_span([value[skip:] + _TAIL for value in values], 0, bad)
+        tail = self._tail
+        parts = self._read_span([value[skip:] + tail for value in values], 0, bad)
         records = parts[0] if len(parts) == 1 else pa.concat_batches(parts or [self._decode([], self._marked_schema)])
         whole: Array = records.column(-1).to_numpy().view(np.uint64) == _MARKER_BITS
         if np.count_nonzero(whole) < len(whole):

@@ -108,9 +108,15 @@ class Resolver:
         self._is_current = plain == own.plain and not self._ticks
         fits = all(_fits(theirs[name], ours[name]) for name in ours.keys() & theirs)
         self._in_bulk = fits and bodies.can_read(readable)
-        self._converts = self._in_bulk and not self._is_current
+        # An earlier release's record is the start of ours, so it needs no conversion: the defaults are appended to it.
+        is_start = plain["fields"] == own.plain["fields"][: len(theirs)] and not self._ticks
+        self._converts = self._in_bulk and not is_start
         opaque = [f["name"] for f in plain["fields"] if f["name"] not in ours and "bytes" in types_within(f["type"])]
-        self._bulk = bodies.BulkReader(readable, opaque) if self._converts else bodies.BulkReader(own.schema)
+        if self._converts:
+            self._bulk = bodies.BulkReader(readable, opaque)
+        else:
+            self._bulk = bodies.BulkReader(own.schema, unwritten=len(ours) - len(theirs) if is_start else 0)
+        self._default_columns: dict[str, pa.Array] = {}
         self._defaults = {
             name: pa.scalar(field["default"], own.arrow.field(name).type)
             for name, field in own.fields.items()
@@ -162,13 +168,19 @@ class Resolver:
         for field in self._own.arrow:
             column = written.get(field.name)
             if column is None:
-                column = pa.repeat(self._defaults[field.name], len(records))
+                column = self._default_column(field.name, len(records))
             else:
                 column = _converted(column, field.type, self._ticks.get(field.name, 1))
                 if column.null_count and not field.nullable:
                     column = column.fill_null(self._defaults[field.name])
             columns.append(column if column.type == field.type else column.view(field.type))
         return pa.RecordBatch.from_arrays(columns, schema=self._own.arrow)
+
+    def _default_column(self, name: str, rows: int) -> pa.Array:
+        """The longest column so far is kept, since Arrow is slow to repeat a list or a map."""
+        if len(self._default_columns.get(name, ())) < rows:
+            self._default_columns[name] = pa.repeat(self._defaults[name], rows)
+        return self._default_columns[name].slice(0, rows)
 
 
 def _ticks_per_ms(node: Any) -> int:
