@@ -13,6 +13,7 @@ from stream_bandit.engine.event_time import AFTER_TIME, BEFORE_TIME, PENDING_MS,
 from stream_bandit.engine.inputs import events_from, refuse_faults, requests_from
 from stream_bandit.engine.join.events import CLICK, EVENT_KINDS, RENDER, EventKind, OutcomeKind, Outcomes
 from stream_bandit.engine.metrics import Metrics, arm_rows, lift, totals
+from stream_bandit.engine.outcomes.predictor import Prediction
 from stream_bandit.engine.periods import YEAR_9000, forget_past_periods
 from stream_bandit.engine.rules.lease import LeaseClaim
 from stream_bandit.engine.select.probabilities import ChoiceSet, Probabilities
@@ -46,6 +47,7 @@ __all__ = [
     "Options",
     "OutcomeKind",
     "Outcomes",
+    "Prediction",
     "Probabilities",
     "Reason",
     "Requests",

@@ -32,6 +32,7 @@ from stream_bandit.engine.join.retries import RequestCounter
 from stream_bandit.engine.metrics import Counts, Metrics
 from stream_bandit.engine.outcomes.billing import Billing
 from stream_bandit.engine.outcomes.learning import Learner
+from stream_bandit.engine.outcomes.predictor import Prediction, Predictor
 from stream_bandit.engine.outcomes.tracker import TrackerWatch
 from stream_bandit.engine.periods import Calendar, forget_past_periods, known_zone
 from stream_bandit.engine.retention import Retention
@@ -116,6 +117,7 @@ class Core:
         self._join = join = Join(time, catalog, counts, is_first_delivery, self._is_worker)
         self._requests = RequestCounter(counts, time, self._is_worker)
         self._learner = learner = Learner(policy, join, catalog, ledger, self._schedule.count_feedback)
+        self._predictor = Predictor(catalog, ledger, join.delays, time)
         self._tracker = TrackerWatch(time, join, ledger)
         join.add_sinks(Billing(catalog, ledger, counts, calendar), learner)
         # With no floor, a pause could last for ever on one dead ad. Only a worker has an alarm to say so.
@@ -145,6 +147,7 @@ class Core:
             "selector": selector,
             "schedule": self._schedule,
             "learner": learner,
+            "predictor": self._predictor,
             "delays": join.delays,
             "join": join,
             **{f"pending_{kind.name}s": pending for kind, pending in join.pending.items()},
@@ -202,8 +205,14 @@ class Core:
             capped = rules.caps.scopes_reached(held_back.by_request.values)
             reasons = dict.fromkeys(capped, "frequency_cap") | headroom.reasons()
         choices = self._selector.choice_set(request, features, held_back)
-        rates = np.array([arm["rate"] for arm in self._metrics.arms()])
-        return explain_choices(self._catalog, request, choices, reasons, capped, rates)
+        self._settle()
+        [rates] = self._predictor.predict(features, self._learner.memory).rate
+        return explain_choices(self._catalog, request, choices, reasons, capped, rules.tiers if rules else None, rates)
+
+    def predict(self, requests: Requests) -> Prediction:
+        """Return every ad's click rate for each request. As with `explain`, use an engine that is not serving."""
+        self._settle()
+        return self._predictor.predict(self._encoder.encode(requests), self._learner.memory)
 
     def replay(self, requests: Requests, decisions: DecisionRows) -> None:
         """Take in decisions that were made before, exactly as if they had just been made here."""
@@ -254,6 +263,7 @@ class Core:
         """Learn all that is due, forget old impressions, and fit the policy. `decide` calls this when it must."""
         self._settle()
         self._selector.fit(requests, self._time.watermark, self._join.delays)
+        self._predictor.evidence_has_moved()
 
     def add_evidence(self, changes: Iterable[Arrays], complete: bool = False) -> None:
         """Add what was observed elsewhere. `complete` changes sum to all that any worker has stored, this one too."""

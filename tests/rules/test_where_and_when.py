@@ -79,7 +79,8 @@ def test_explanation_names_the_rule_or_gives_the_odds():
     rows = engine.explain(MIDNIGHT, user_id="u", context={"geo": "de"}, exclude=["unwanted"])
 
     labels = {"ad_id": "open", "name": "Open all hours", "advertiser_id": "acme", "frequency_scope": None}
-    assert rows[0] == {**labels, "excluded_by": None, "rate": 0, "value_micros": 2, "probability": 1}
+    assert 0 < rows[0].pop("rate") < 0.1
+    assert rows[0] == {**labels, "excluded_by": None, "value_micros": 2, "probability": 1}
     assert {row["ad_id"]: row["excluded_by"] for row in rows[1:]} == {
         "off": "paused",
         "side": "placements",

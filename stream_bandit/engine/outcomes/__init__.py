@@ -1,1 +1,1 @@
-"""The readers of the join's outcomes: billing, learning, and the watch on the click tracker."""
+"""The readers of the join's outcomes: billing, learning and the tracker watch, and the predictor of click rates."""

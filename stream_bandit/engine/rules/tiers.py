@@ -107,5 +107,8 @@ class Tiers:
 
     def outranked_by(self, winner: int) -> list[str]:
         """Return for each active ad why it would give way to an ad that is eligible, given by active index."""
-        first = "goals_first" if self._has_goal[winner] else "paid_ads_first"
-        return ["priority" if is_lower else first for is_lower in (self._priority < self._priority[winner]).tolist()]
+        causes = [self._priority < self._priority[winner], self._has_goal, self._has_goal[winner]]
+        reasons: list[str] = np.select(
+            causes, ["priority", "overdue_goals_first", "goals_first"], "paid_ads_first"
+        ).tolist()
+        return reasons

@@ -13,6 +13,7 @@ from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.catalog.prices import NANOS
 from stream_bandit.engine.catalog.rule_columns import PLACEMENT, conditions_of
 from stream_bandit.engine.catalog.schedules import merged_spans
+from stream_bandit.engine.rules.tiers import Tiers
 from stream_bandit.engine.select.probabilities import ChoiceSet
 
 
@@ -22,6 +23,7 @@ def explain_choices(
     choices: ChoiceSet,
     held_back: dict[int, str],
     capped: dict[int, str],
+    tiers: Tiers | None,
     rates: Array,
 ) -> list[dict[str, Any]]:
     """Return a dict for each ad, likeliest first.
@@ -35,6 +37,8 @@ def explain_choices(
     keys = keys_of(list(catalog.ads))
     active, price = choices.ads.find(keys), catalog.price[catalog.index.find(keys)]
     is_eligible = choices.are_eligible(np.zeros(len(keys), np.int64), active)
+    if tiers and is_eligible.any():
+        held_back = dict(enumerate(tiers.outranked_by(active[is_eligible][0]))) | held_back
     values = (rates * catalog.prices.per_click[price] + catalog.prices.per_impression[price]) / NANOS
     columns = (column.tolist() for column in (active, is_eligible, rates, values))
     given, minute = _values_by_name(request), int(catalog.rules.schedules.minutes_of_week(request.time)[0])
@@ -43,9 +47,7 @@ def explain_choices(
             "ad_id": ad.ad_id,
             "name": ad.name,
             "advertiser_id": ad.advertiser_id,
-            "excluded_by": None
-            if eligible
-            else _mismatch(ad, request, given, minute) or held_back.get(at, "paid_ads_first"),
+            "excluded_by": None if eligible else _mismatch(ad, request, given, minute) or held_back[at],
             "frequency_scope": capped.get(at),
             "rate": rate,
             "value_micros": value if ad.bid_micros else None,

@@ -106,7 +106,7 @@ def lift_from_others(ledger: Ledger, keys: Array, tries: Array) -> Array:
 
     Tries from before the sampling began count as a lift of 1.
     """
-    sums = ledger.tally(_OVERLAP_TALLY, 2).get(keys)
+    sums = ledger.get(_OVERLAP_TALLY, 2, keys)
     # Workers that take back at the same moment can together overdraw a row, so impossible sums are guarded against.
     sampled = sums[..., _SAMPLED]
     excess = sums[..., _EXCESS_LIFT] * (sampled > 0) / np.maximum(np.maximum(sampled, tries / _SAMPLE_ONE_IN), 1)

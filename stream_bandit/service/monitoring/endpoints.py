@@ -40,7 +40,7 @@ class Endpoints(ThreadingHTTPServer):
             super().__init__((host, port), _Handler)
         except OSError as error:
             raise StreamBanditError(
-                f"Cannot listen on {host}:{port}: {error.strerror}. LogEntry --metrics-port or --metrics-host."
+                f"Cannot listen on {host}:{port}: {error.strerror}. Change --metrics-port or --metrics-host."
             ) from None
         threading.Thread(target=self.serve_forever, args=(0.1,), name="endpoints", daemon=True).start()
 
