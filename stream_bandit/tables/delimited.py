@@ -17,7 +17,7 @@ from stream_bandit import limits
 from stream_bandit.columns.kernel import Array
 from stream_bandit.errors import InvalidInput
 from stream_bandit.tables.chunk import HEAD_ROWS, Chunk, check_titles, find_header
-from stream_bandit.tables.text import in_mib, open_text
+from stream_bandit.tables.text import as_utf8, in_mib, open_text
 
 _DELIMITERS = ",;\t|"
 _HEAD_CHARACTERS = 128 * 1024  # The csv module refuses a longer cell.
@@ -47,12 +47,12 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.if_else(empty, None, cells) if empty.true_count else cells
 
 
-def _has_odd_quotes(path: Path, encoding: str) -> bool:
-    with open_text(path, encoding) as text:
-        return bool(sum(block.count('"') for block in iter(lambda: text.read(1 << 20), "")) % 2)
+def _has_odd_quotes(path: Path) -> bool:
+    with pa.input_stream(path) as stream:
+        return bool(sum(block.count(b'"') for block in iter(lambda: stream.read(1 << 20), b"")) % 2)
 
 
-def _numbered_batches(path: Path, encoding: str, header: _Header) -> Iterator[tuple[pa.RecordBatch, Array]]:
+def _numbered_batches(path: Path, header: _Header) -> Iterator[tuple[pa.RecordBatch, Array]]:
     """Yield the rows that have as many cells as the header, with their numbers as a spreadsheet shows them."""
     skipped: list[int] = []  # The numbers of blank rows and titles that no batch has passed yet.
     uneven: list[arrow_csv.InvalidRow] = []
@@ -70,9 +70,7 @@ def _numbered_batches(path: Path, encoding: str, header: _Header) -> Iterator[tu
     try:
         for batch in arrow_csv.open_csv(
             pa.input_stream(path),
-            arrow_csv.ReadOptions(
-                use_threads=False, block_size=limits.MAX_CSV_ROW_BYTES, column_names=names, encoding=encoding
-            ),
+            arrow_csv.ReadOptions(use_threads=False, block_size=limits.MAX_CSV_ROW_BYTES, column_names=names),
             arrow_csv.ParseOptions(
                 delimiter=header.delimiter,
                 newlines_in_values=True,
@@ -111,8 +109,14 @@ def read_delimited(path: Path, encoding: str, expect: Collection[str]) -> Iterat
     if header is None:
         return
     check_titles(header.titles)
+    # Arrow can decode other encodings itself, but on a thread that hangs Python's exit if the file is left half read.
+    with as_utf8(path, encoding) as utf8_path:
+        yield from _chunks(utf8_path, header)
+
+
+def _chunks(path: Path, header: _Header) -> Iterator[Chunk]:
     last_row, last_cell = 0, ""
-    for batch, numbers in _numbered_batches(path, encoding, header):
+    for batch, numbers in _numbered_batches(path, header):
         columns = [_tidy(column) for column in batch.columns]
         filled = reduce(pc.or_, map(pc.is_valid, columns)).to_numpy(zero_copy_only=False)
         wanted = filled & (numbers > header.row + 1)
@@ -121,5 +125,5 @@ def read_delimited(path: Path, encoding: str, expect: Collection[str]) -> Iterat
             yield Chunk(tidy if wanted.all() else tidy.filter(wanted), numbers[wanted], "row")
         last_row, last_cell = int(numbers[-1]), batch.columns[-1][-1].as_py()
     # Arrow lets a quote that never closes take in the rest of the file.
-    if "\n" in last_cell and _has_odd_quotes(path, encoding):
+    if "\n" in last_cell and _has_odd_quotes(path):
         raise InvalidInput(f"row {last_row} opens a quote that never closes.")

@@ -2,7 +2,10 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from shutil import copyfileobj
+from tempfile import TemporaryDirectory
 from typing import TextIO
 
 import pyarrow as pa
@@ -52,6 +55,22 @@ def open_text(path: Path, encoding: str | None = None) -> TextIO:
     if encoding is None:
         check_size(path)
     return io.TextIOWrapper(pa.input_stream(path), encoding or encoding_of(path))
+
+
+@contextmanager
+def as_utf8(path: Path, encoding: str) -> Iterator[Path]:
+    """Yield the file itself if it is UTF-8, and otherwise a temporary copy that is."""
+    if encoding.startswith("utf-8"):
+        yield path
+        return
+    with TemporaryDirectory(prefix="stream-bandit-") as folder:
+        copy = Path(folder, "utf-8")
+        with (
+            io.TextIOWrapper(pa.input_stream(path), encoding, newline="") as source,
+            copy.open("w", encoding="utf-8", newline="") as target,
+        ):
+            copyfileobj(source, target)
+        yield copy
 
 
 def lines_of(text: TextIO) -> Iterator[tuple[int, str]]:

@@ -1,5 +1,7 @@
 import gzip
 import json
+import subprocess
+import sys
 
 import fastavro
 import pyarrow as pa
@@ -60,6 +62,12 @@ def test_each_encoding_gives_the_same_text(tmp_path, encoding, form, name):
 def test_first_accent_may_come_far_down_the_file(tmp_path, encoding, megabytes):
     path = saved(tmp_path, ("ad_id\n" + ("Red shoes " * 100 + "\n") * 1000 * megabytes + "thé\n").encode(encoding))
     assert list(read_table(path, ["ad_id"]))[-1].columns["ad_id"][-1].as_py() == "thé"
+
+
+def test_program_can_exit_with_a_file_half_read(tmp_path):
+    path = saved(tmp_path, ("ad_id\n" + "thé\n" * 8_000_000).encode("utf-16"))
+    program = "import pathlib, sys, stream_bandit.tables as t; c = t.read_table(pathlib.Path(sys.argv[1])); next(c)"
+    assert subprocess.run([sys.executable, "-c", program, path], timeout=120).returncode == 0
 
 
 def test_plain_ascii_gets_no_note_about_its_encoding(tmp_path):
