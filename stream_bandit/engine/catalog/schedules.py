@@ -79,8 +79,8 @@ class Schedules:
 
     def remove(self, indexes: Array) -> None:
         if len(self.ads):
-            kept = ~np.isin(self.ads, indexes, kind="table")
-            self.ads, self.spans = self.ads[kept], self.spans[kept]
+            kept = np.flatnonzero(~np.isin(self.ads, indexes))
+            self.ads, self.spans = self.ads[kept], self.spans.take(kept, axis=0)
 
     def renumber(self, new_index: Array) -> None:
         self.ads = new_index[self.ads].astype(np.int32)

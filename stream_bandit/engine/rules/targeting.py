@@ -20,6 +20,8 @@ from stream_bandit.engine.catalog.rule_columns import PLACEMENT, RuleColumns, pa
 _MOST_CELLS = 32_000_000  # Kinds of request times ads.
 _MOST_KINDS = 16_384  # Each kind makes it slower to hold an ad back.
 _RULED_OUT = -128  # An ad's count of conditions met is set to this, from which it cannot climb back to 0.
+_UNREACHABLE = 127  # No ad has so many conditions.
+_DENSE_ONE_IN = 8  # A pair that more than one ad in so many target gets a flag for every ad, which is quicker to apply.
 
 
 class _Matches(NamedTuple):
@@ -27,7 +29,9 @@ class _Matches(NamedTuple):
 
     kind: Array  # [requests] A key that is equal for requests of one kind.
     time: Array
-    minute: Array  # [requests] The last minute of the week at which any schedule changed. It is empty if there is none.
+    moment: (
+        Array  # [requests] The flights' period times WEEK_MINUTES, plus the last minute at which a schedule changed.
+    )
     offsets: Array  # [requests + 1] Where each request's entries start in the next two.
     names: Array
     pairs: Array  # The numbers of the pairs that some active ad lists.
@@ -48,14 +52,14 @@ def _match(
     context: tuple[Array, Array, Array],
     tags: tuple[Array, Array, Array],
     known: tuple[Array, Array, Array],
-) -> tuple[Array, Array, Array, Array]:
-    """Return the `kind`, `offsets`, `names` and `pairs` of _Matches."""
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Return the fields of _Matches, but for `time`. The minutes in `when` are empty if no ad has a schedule."""
     times, minutes, flight_bounds = when
     (placement_name, placements), pair_keys = placement, known[1]
     context_offsets, context_names, context_values = context
     tag_offsets, tag_names, tag_values = tags
     kinds, offsets = np.empty(len(times), np.uint64), np.zeros(len(times) + 1, np.int64)
-    most, end = len(times) + len(context_names) + len(tag_names), 0
+    moments, most, end = np.empty_like(times), len(times) + len(context_names) + len(tag_names), 0
     names, pairs = np.empty(most, np.uint64), np.empty(most, np.int64)
     for row, time in enumerate(times):
         # Each entry is written in the next free place, which it keeps only if it counts.
@@ -76,23 +80,48 @@ def _match(
         while period < beyond:
             middle = (period + beyond) // 2
             period, beyond = (middle + 1, beyond) if flight_bounds[middle] <= time else (period, middle)
-        kinds[row] = mix(np.uint64(period * WEEK_MINUTES + (minutes[row] if len(minutes) else 0)))
+        moments[row] = period * WEEK_MINUTES + (minutes[row] if len(minutes) else 0)
+        kinds[row] = mix(np.uint64(moments[row]))
         # Keys are summed, not numbers: a tag may be repeated, and twice one small number's hash can be another's.
         for at in range(offsets[row], end):
             kinds[row] += mix(pair_keys[pairs[at]])
-    return kinds, offsets, names, pairs
+    return kinds, moments, offsets, names, pairs
 
 
 @kernel
-def _apply_schedules(schedules: tuple[Array, Array, Array, Array], minute: int) -> None:
-    """Set each scheduled ad's starting count to _RULED_OUT, or to 0 if its schedule holds this minute of the week."""
-    ads, spans, starting_count, applied_minute = schedules
-    applied_minute[0] = minute
-    for ad in ads:
-        starting_count[ad] = _RULED_OUT
-    for at, ad in enumerate(ads):
-        if spans[at, 0] <= minute < spans[at, 1]:
-            starting_count[ad] = 0
+def _last_changes(spans: Array) -> Array:
+    """Return for each minute of the week the latest, up to itself, at which one of these spans starts or ends."""
+    last = np.zeros(WEEK_MINUTES + 1 if len(spans) else 0, np.int64)
+    for at in range(len(spans)):
+        last[spans[at, 0]], last[spans[at, 1]] = spans[at, 0], spans[at, 1]
+    for minute in range(1, len(last)):
+        last[minute] = max(last[minute], last[minute - 1])
+    return last
+
+
+class _Timing(NamedTuple):
+    """The active ads' flights and schedules, and what they came to at one moment."""
+
+    flights: Array  # [ads, 2]
+    span_ads: Array  # [spans] Active indexes, or -1.
+    spans: Array  # [spans, 2] As in `Schedules`.
+    conditions: Array  # [ads] How many conditions the ad has.
+    needed: Array  # [ads] The same where the ad is running, and else _UNREACHABLE.
+    moment: Array  # [1] The moment that `needed` is for.
+
+
+@kernel
+def _move_to(timing: _Timing, moment: int, time: int) -> None:
+    flights, span_ads, spans, conditions, needed, _ = timing
+    timing.moment[0], minute = moment, moment % WEEK_MINUTES
+    is_scheduled = np.ones(len(needed) + 1, np.bool_)
+    for ad in span_ads:
+        is_scheduled[ad] = False
+    for at, ad in enumerate(span_ads):
+        is_scheduled[ad] |= (spans[at, 0] <= minute) & (minute < spans[at, 1])
+    for ad in range(len(needed)):
+        is_running = is_scheduled[ad] & (flights[ad, 0] <= time) & (time < flights[ad, 1])
+        needed[ad] = conditions[ad] if is_running else _UNREACHABLE
 
 
 @kernel
@@ -101,34 +130,47 @@ def _fill_targeted(
     rows: Array,
     matches: _Matches,
     ads_by_pair: Ragged,
-    rules: tuple[Array, Array, Array],
-    schedules: tuple[Array, Array, Array, Array],
+    dense: tuple[Array, Array, Array],
+    timing: _Timing,
 ) -> None:
     """Fill in which ads target each new kind, given the row of one request of that kind. This uses up its `pairs`."""
-    _, times, minutes, offsets, names, pairs = matches
-    listings, listing_ads = ads_by_pair
-    conditions, starts, ends = rules
-    starting_count, applied_minute = schedules[2:]
-    met, last_met = np.empty(len(conditions), np.int8), np.full(len(conditions), -1, np.int32)
+    _, times, moments, offsets, names, pairs = matches
+    (listings, listing_ads), (dense_row, flags, is_filled), needed = ads_by_pair, dense, timing.needed
+    met, met_by = np.empty(len(needed), np.int8), np.empty(len(needed), np.int16)
     for kind, row in enumerate(rows):
-        if len(minutes) and minutes[row] != applied_minute[0]:
-            _apply_schedules(schedules, minutes[row])
-        for ad in range(len(conditions)):
-            met[ad] = starting_count[ad]
+        if moments[row] != timing.moment[0]:
+            _move_to(timing, moments[row], times[row])
+        met[:], met_by[:] = 0, -1
         # All values of a name are taken together, so that several of them meet its condition only once.
         for first in range(offsets[row], offsets[row + 1]):
+            name = np.int16(first - offsets[row])
             for at in range(first, offsets[row + 1] if pairs[first] >= 0 else 0):
-                if names[at] == names[first]:
-                    pair, pairs[at] = pairs[at], -1
+                if names[at] != names[first]:
+                    continue
+                pair, pairs[at] = pairs[at], -1
+                own = dense_row[pair]
+                if own < 0:
                     for listing in range(listings[2 * pair], listings[2 * pair + 1]):
                         ad = listing_ads[listing]
-                        met[ad] += last_met[ad] != first
-                        last_met[ad] = first
-                    for listing in range(listings[2 * pair + 1], listings[2 * pair + 2]):
-                        met[listing_ads[listing]] = _RULED_OUT
-        time = times[row]
-        for ad in range(len(conditions)):
-            allowed[kind, ad] = (met[ad] == conditions[ad]) & (starts[ad] <= time) & (time < ends[ad])
+                        met[ad] += met_by[ad] != name
+                        met_by[ad] = name
+                else:
+                    for listing in range(listings[2 * pair], 0 if is_filled[own] else listings[2 * pair + 1]):
+                        flags[own, listing_ads[listing]] = True
+                    is_filled[own] = True
+                    _meet(met, met_by, flags[own], name)
+                for listing in range(listings[2 * pair + 1], listings[2 * pair + 2]):
+                    met[listing_ads[listing]] = _RULED_OUT
+        for ad in range(len(needed)):
+            allowed[kind, ad] = met[ad] == needed[ad]
+
+
+@kernel
+def _meet(met: Array, met_by: Array, flags: Array, name: np.int16) -> None:
+    """Count a condition as met for the flagged ads, unless another value of the same name has met it."""
+    for ad in range(len(flags)):
+        met[ad] += flags[ad] & (met_by[ad] != name)
+        met_by[ad] = name if flags[ad] else met_by[ad]
 
 
 class Targeted(NamedTuple):
@@ -145,16 +187,17 @@ class Targeting:
 
     def __init__(self, rules: RuleColumns, indexes: Array, active_index: Array) -> None:
         """`indexes` are the active ads' ad indexes, and `active_index` maps each ad index back, or to -1."""
-        flights, ads = rules.flights[indexes].T.copy(), len(indexes)
-        self._rules = rules.condition_count[indexes], flights[0], flights[1]
-        self._flight_bounds, self._pairs = np.sort(flights, axis=None), rules.pairs
+        flights, ads, self._schedules = rules.flights.take(indexes, axis=0), len(indexes), rules.schedules
+        conditions, spans = rules.condition_count[indexes], rules.schedules.spans
+        span_ads = active_index[rules.schedules.ads]
+        self._timing = _Timing(flights, span_ads, spans, conditions, np.empty_like(conditions), np.full(1, -1))
+        self._flight_bounds, self._last_change = np.sort(flights, axis=None), _last_changes(spans)
+        self._pairs = rules.pairs
         self._ads_by_pair = Ragged.grouped(rules.listed_pairs, 2 * len(rules.pairs), active_index[rules.listing_ads])
-        self._schedules, scheduled = rules.schedules, active_index[rules.schedules.ads]
-        spans = rules.schedules.spans[scheduled >= 0]
-        self._schedule_state = scheduled[scheduled >= 0], spans, np.zeros(ads, np.int8), np.full(1, -1)
-        self._last_change = np.zeros(WEEK_MINUTES + 1 if len(spans) else 0, np.int64)  # By minute of the week.
-        self._last_change[spans] = spans
-        np.maximum.accumulate(self._last_change, out=self._last_change)
+        is_dense = self._ads_by_pair.lengths[::2] > ads // _DENSE_ONE_IN
+        # Each pair's row of flags or -1, the rows, and whether each has been filled, which waits until it is needed.
+        dense = np.count_nonzero(is_dense)
+        self._dense = np.where(is_dense, is_dense.cumsum() - 1, -1), np.zeros((dense, ads), bool), np.zeros(dense, bool)
         self._most_kinds = max(16, _MOST_CELLS // max(1, ads))
         self._kinds, self._table = KeyIndex(), np.zeros((1, ads), bool)
 
@@ -175,21 +218,21 @@ class Targeting:
             self._make_room(len(self._kinds))
             first = group_equal(matches.kind)[1]
             rows = first[kinds[first] >= known]
-            _fill_targeted(self._table[known:], rows, matches, self._ads_by_pair, self._rules, self._schedule_state)
+            _fill_targeted(self._table[known:], rows, matches, self._ads_by_pair, self._dense, self._timing)
         return Targeted(self._table, kinds, known, len(self._kinds))
 
     def _matches(self, requests: Requests) -> _Matches:
         minutes = self._last_change
         if len(minutes):
             minutes = minutes[self._schedules.minutes_of_week(requests.time)]
-        kinds, offsets, names, pairs = _match(
+        kinds, *found = _match(
             (requests.time, minutes, self._flight_bounds),
             (key_of(PLACEMENT), requests.placement),
             (*requests.context_names, requests.context_values.values),
             (*requests.tag_names, requests.tag_values.values),
             (*self._pairs.table, self._ads_by_pair.offsets),
         )
-        return _Matches(kinds, requests.time, minutes, offsets, names, pairs)
+        return _Matches(kinds, requests.time, *found)
 
     def _make_room(self, kinds: int) -> None:
         if kinds > len(self._table):
