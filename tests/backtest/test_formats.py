@@ -76,6 +76,11 @@ def test_list_of_ads_is_read_as_each_tool_prints_it(cell):
     assert rows_of(with_columns(candidates=[cell, cell]))[0]["candidates"] == ["a", "b"]
 
 
+@pytest.mark.parametrize("cell", ["1,486.5", "1.486,5", "1\xa0486,5", "1'486.5", "1486,5"])
+def test_number_may_mark_its_thousands(cell):
+    assert rows_of(with_columns(price=[cell, "0.125"]), numbers="price")[0]["numbers"] == {"price": 1486.5}
+
+
 def test_empty_click_from_a_left_join_is_no_click(tmp_path):
     result = backtest(saved(tmp_path, "ad_id,propensity,click\na,0.5,\nb,0.5,1.0\na,0.5,NULL\nb,0.5,\n"))
     assert result["baseline"]["rate"]["value"] == 0.25 and result["notes"][0].endswith("not clicked: 3.")

@@ -40,7 +40,7 @@ def test_warm_start_from_a_column_an_ad(tmp_path, store, database, prefix):
 
 def test_warm_start_from_totals_by_ad_and_context(tmp_path):
     database = f"sqlite:///{tmp_path}/db"
-    text = "test,arm,geo,impressions,clicks\n0,0,de,9000000,47\n0,0,us,1000,0\n0,1,de,5,5\n1,0,us,0,0\n"
+    text = "test;arm;geo;impressions;clicks\n0;0;de;9.000.000;47\n0;0;us;1,000;\n0;1;de;5;5\n1;0;us;0;0\nTotal;;;9001005;52\n"
     command = ["warm-start", saved(tmp_path, text), "--database", database, "--context", "geo"]
     run("init", "--database", database)
     with pytest.raises(InvalidInput, match=r"perhaps ad_id=arm.*join them with \+"):
@@ -53,5 +53,5 @@ def test_warm_start_from_totals_by_ad_and_context(tmp_path):
     assert ledger.ads.get(keys_of(["0-0", "0-1"])).tolist() == [[9_001_000, 47, 9_001_000], [5, 5, 5]]
     assert [9_000_000, 47, 9_000_000] in ledger.context.sums.tolist()
     assert "Learned from 9,001,005 impressions of 2 ads." in printed
-    with pytest.raises(InvalidInput, match=r"row 2: clicks .* more than"):
+    with pytest.raises(InvalidInput, match=r"row 2: impressions .* fewer than"):
         run("warm-start", saved(tmp_path, "ad_id,impressions,clicks\na,1,2\n"), "--database", database, "--add")

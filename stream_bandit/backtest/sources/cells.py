@@ -15,6 +15,9 @@ FLAGS = dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y"], True)
 FLAGS |= dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n"], False)
 FLAG_HELP = "and must be 0, 1, true or false."
 _MOST_MICROS = 9e15
+_MOST_COUNT = 1e12
+# A lone comma or point may mark decimals. Another group, or decimals after it, shows that it marks thousands.
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}(?P<more>((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?)")
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
 
 
@@ -53,6 +56,8 @@ def flags(chunk: Chunk, name: str) -> pa.Array:
 
 
 def _number(cell: str) -> float:
+    if grouped := _GROUPED.fullmatch(cell):
+        cell = cell.replace(grouped["mark"], "") if grouped["more"] or grouped["mark"] not in ",." else cell
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
         raise ValueError("the comma may mark decimals or thousands")
     return float(cell.removesuffix("%").replace(",", ".")) / (100 if cell.endswith("%") else 1)
@@ -68,7 +73,22 @@ def numbers(chunk: Chunk, name: str) -> Array:
     return result
 
 
-def is_ambiguous(chunk: Chunk, name: str) -> Array:
+def _count(cell: str) -> float:
+    # A count has no decimals, so 12,000 is not in doubt. 12.000 is how some programs write 12.
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}|\.(?!000)\d{3})", cell):
+        return float(re.sub("[,.]", "", cell))
+    if re.match(AMBIGUOUS_AMOUNT, cell) or not (count := _number(cell)).is_integer() or not 0 <= count <= _MOST_COUNT:
+        raise ValueError("this is not a count, or may have lost digits")
+    return count
+
+
+def counts(chunk: Chunk, name: str) -> Array:
+    """Return a column of whole numbers as floats, with 0 for an empty cell."""
+    values = chunk.parse_each(name, _count, pa.float64(), "and must be a count in plain digits.")
+    return np.asarray(values.fill_null(0).to_numpy())
+
+
+def _is_ambiguous(chunk: Chunk, name: str) -> Array:
     """Return which cells could be more than one whole number, such as 400.000."""
     found = pc.match_substring_regex(chunk.text(name), AMBIGUOUS_AMOUNT).fill_null(False)
     return np.asarray(found.to_numpy(zero_copy_only=False))
@@ -115,7 +135,7 @@ def read_prices(chunk: Chunk, pricing_name: str, bid_name: str) -> dict[str, pa.
         return {"pricing": pa.nulls(len(chunk), pa.string()), "bid_micros": pa.nulls(len(chunk), pa.int64())}
     bids = np.nan_to_num(numbers(chunk, bid_name))
     unusable = (bids < 0) | (bids > _MOST_MICROS) | (bids != bids.round())
-    unusable |= is_ambiguous(chunk, bid_name)
+    unusable |= _is_ambiguous(chunk, bid_name)
     chunk.refuse(bid_name, unusable, "and must be whole micros in plain digits: 400000 for a price of 0.40.")
     pricing = pc.utf8_lower(pc.utf8_trim_whitespace(chunk.text(pricing_name)))
     known = pc.is_in(pricing, pa.array(["cpc", "cpm"])).to_numpy(zero_copy_only=False)

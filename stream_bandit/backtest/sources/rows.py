@@ -23,6 +23,7 @@ from stream_bandit.tables import Chunk, TimeColumns, naming_file, plain_name
 
 UNTIMED_STEP_MS = 1000
 _MOST_WEIGHT = 1e12
+_SUM_TITLE = r"(?i)^((grand |sub-?)?totals?|sum)(:.*| - .*)?$"
 _NO_CLICK = "Rows with an empty click, which count as not clicked: {}."
 _UNKNOWN_CLICK = "and the column has both zeros and empty cells, which may mean unknown. Fill in or drop those rows."
 
@@ -59,7 +60,8 @@ class RowReader:
                 for at, chunk in enumerate(part.read(self._name.values(), self.notes)):
                     if not at:
                         self._inspect(chunk)
-                    yield self._batch(chunk)
+                    if len(chunk := self._without_sums(chunk) if self.kind == "totals" else chunk):
+                        yield self._batch(chunk)
                     progress("Reading", self.read, None)
         layout, offered = self._layout, self.features.offered
         mapped = [name for role, name in layout.columns.items() if role not in self.roles]
@@ -100,6 +102,14 @@ class RowReader:
             raise InvalidInput(f"it has no column {missing[0]!r} for that policy. It has {column_list(chunk.columns)}.")
         if kind != "impressions" and has & {"sample_weight", "pdrop"}:
             raise InvalidInput("it has sampling weights, which only a log with a row for each impression can have.")
+
+    def _without_sums(self, chunk: Chunk) -> Chunk:
+        """Leave out the rows in which a report adds up the others. They say so in their first cell, or as their ad."""
+        names = {next(iter(chunk.columns)), *self._layout.ad_id_parts(chunk.columns)}
+        found = [pc.match_substring_regex(chunk.text(name), _SUM_TITLE).fill_null(False) for name in names]
+        kept = ~reduce(pc.or_, found).to_numpy(zero_copy_only=False)
+        self.notes["Rows left out, as they are totals of other rows: {}."] += int((~kept).sum())
+        return Chunk(chunk.batch.filter(kept), chunk.numbers[kept], chunk.unit)
 
     def _batch(self, chunk: Chunk) -> pa.RecordBatch:
         name = self._name
@@ -234,13 +244,9 @@ class RowReader:
 
     def _split_totals(self, chunk: Chunk, columns: dict[str, pa.Array]) -> pa.RecordBatch:
         """Turn each row of counts into two weighted rows: one for its clicks, and one for its other impressions."""
-        counts = []
-        for name in (self._name["impressions"], self._name["clicks"]):
-            counts.append(values := np.nan_to_num(cells.numbers(chunk, name)))
-            unusable = (values < 0) | (values > _MOST_WEIGHT) | (values != values.round())
-            chunk.refuse(name, unusable | cells.is_ambiguous(chunk, name), "and must be a count in plain digits.")
-        impressions, clicks = counts
-        chunk.refuse(self._name["clicks"], clicks > impressions, "which is more than the row's impressions.")
+        name = self._name
+        impressions, clicks = cells.counts(chunk, name["impressions"]), cells.counts(chunk, name["clicks"])
+        chunk.refuse(name["impressions"], clicks > impressions, f"which is fewer than the row's {name['clicks']}.")
         weights = np.column_stack([clicks, impressions - clicks])
         row, unclicked = np.nonzero(weights)
         batch = pa.record_batch(columns).take(row)
