@@ -158,7 +158,7 @@ class Estimator:
     def users(self, policy: int) -> float:
         """Return the effective number of users, in the same way. It is infinite if the log names no users."""
         weights = self._by_user[:, len(_TERMS) * policy]
-        return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else inf
+        return float(1 / ((weights / weights.sum()) ** 2).sum()) if weights.any() else inf
 
     def _ratio(self, policy: int, term: int, divisor: int) -> _Ratio:
         """Return the sum of one of a policy's terms over the sum of the weights of the policy numbered `divisor`."""

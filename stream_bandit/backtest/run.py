@@ -42,6 +42,10 @@ _LIMITS_NOTE = (
 _COLUMN_NOTE = (
     "A column: policy is judged fairly only if its model was not trained on these rows. The log cannot show that."
 )
+_IGNORED_NOTE = (
+    "Propensities were not checked within the ignored columns. If the ad shown depended on any of them, name those "
+    "with --context."
+)
 _NOTHING_EARNED = "Nothing was earned on these rows, so no policy can do better or worse. Check the click column."
 _STICKY = (
     "Users keep the same ad from one row to the next, so a policy that learns would be rewarded for finding the "
@@ -192,6 +196,7 @@ def evaluate(
         notes.append(f"Rows whose ad was not among the eligible ones, and so has no weight: {ineligible:,}.")
     notes += [_LIMITS_NOTE] * log.catalog.has_limits
     notes += [_COLUMN_NOTE] * any(isinstance(candidate, ColumnCandidate) for candidate in candidates)
+    notes += [_IGNORED_NOTE] * bool(winners and is_checked and log.reading.ignored)
     earned = {own.measure: Estimator(own).snips(BASELINE) if log.rows else None for own in whole.totals}
     reading = replace(log.reading, shares=check.shares() if is_checked else [])
     named = [finding.policy for finding in winners]

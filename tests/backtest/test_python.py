@@ -66,7 +66,7 @@ def test_column_policy_is_weighted_by_its_own_probabilities():
     assert mine["snips"]["value"] == pytest.approx(np.average(TABLE["click"].to_numpy(), weights=weights))
     assert mine["dr"]["low"] < 0.28 < mine["dr"]["high"] and mine["lift"]["low"] < 0.4 < mine["lift"]["high"]
     assert (result.winners, logger["outcome"]) == (["column:mine"], "same")
-    assert "not trained on these rows" in result.notes[-1]
+    assert "not trained on these rows" in result.notes[0]
 
 
 def test_column_of_predicted_click_rates_is_not_taken_for_a_policy():

@@ -52,6 +52,7 @@ def test_bias_from_propensities_too_near_right_to_be_a_flaw_widens_the_interval(
     blind, informed = (run_backtest(table, "fixed:ad=a", uniform=True, context=names) for names in ([], ["geo"]))
 
     assert (blind.winners, informed.winners, informed.flaws) == (["fixed:ad=a"], [], [])
+    assert "not checked within the ignored columns" in blind.notes[-1]
 
 
 def test_real_lift_of_ten_percent_is_found():

@@ -40,7 +40,8 @@ def test_warm_start_from_a_column_an_ad(tmp_path, store, database, prefix):
 
 def test_warm_start_from_totals_by_ad_and_context(tmp_path):
     database = f"sqlite:///{tmp_path}/db"
-    text = "test;arm;geo;impressions;clicks\n0;0;de;9.000.000;47\n0;0;us;1,000;\n0;1;de;5;5\n1;0;us;0;0\nTotal;;;9001005;52\n"
+    text = "test;arm;geo;impressions;clicks\n0;0;de;9.000.000;47\n0;0;us;1,000;\n0;1;de;5;5\n1;0;us;0;0\n"
+    text += "Total;;;9001005;52\n"
     command = ["warm-start", saved(tmp_path, text), "--database", database, "--context", "geo"]
     run("init", "--database", database)
     with pytest.raises(InvalidInput, match=r"perhaps ad_id=arm.*join them with \+"):

@@ -41,7 +41,8 @@ def export(log: Log, path: Path, progress: Progress = no_progress) -> None:
             columns = {name: step.records[name] for name in fields if name in step.records.schema.names}
             columns["click"] = columns["click_time"].is_valid()
             if columns["propensity"].null_count:
-                columns["propensity"] = pa.array(1 / _eligible(engine, step, log, ad_ids).value_lengths().to_numpy())
+                sizes = _eligible(engine, step, log, ad_ids).value_lengths().to_numpy()
+                columns["propensity"] = pa.array(1 / np.maximum(sizes, 1))
             if "catalog_offset" in step.records.schema.names:
                 columns["candidates"] = _eligible(engine, step, log, ad_ids)
             writer.write_batch(pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema))

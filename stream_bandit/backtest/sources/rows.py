@@ -192,7 +192,7 @@ class RowReader:
         values = cells.numbers(chunk, name)
         cause = "and must be the policy's probability of showing this row's ad, from 0 to 1."
         chunk.refuse(name, ~((values >= 0) & (values <= 1 + 1e-6)), cause)
-        return pa.array(values)
+        return pa.array(np.where(values < 1e-100, 0, values))  # A smaller weight's square would underflow.
 
     def _sample_weights(self, chunk: Chunk) -> pa.Array:
         """Return how many impressions each row stands for. With a pdrop of p, that is 1 / (1 − p)."""
