@@ -26,8 +26,11 @@ _RULED_AD = {
     "bid_micros": 1,
     "daily_budget_micros": 10**9,
     "max_impressions": 20,
-    "frequency_cap": 2,
+    "frequency_cap": 6,
     "frequency_window_s": 60,
+    "frequency_scope": "advertiser",
+    "advertiser_id": "acme",
+    "schedule": ["mon-sun"],
 }
 
 

@@ -23,6 +23,9 @@ def serve_after_warming_up():
     site.put_ad("a", pricing="cpc", bid_micros=5, targeting={"geo": ["de"]})
     site.put_ad("b", pricing="cpm", bid_micros=5000, total_budget_micros=900, frequency_cap=3, frequency_window_s=60)
     site.play(5, context={"geo": "de"}, user_id="someone")
+    shared_cap = {"frequency_cap": 2, "frequency_window_s": 60, "frequency_scope": "advertiser"}
+    site.put_ad("c", advertiser_id="x", schedule=["mon-sun"], targeting_not={"topic": ["crime"]}, **shared_cap)
+    site.play(5, tags={"topic": ["golf", "cars"]}, user_id="someone", candidates=["c"])
     assert site.clicks
     assert not (late := compiled() - warm), late
 
