@@ -10,6 +10,7 @@ from stream_bandit import Engine, InvalidInput, Policy, PolicyError, check_polic
 from stream_bandit.service.run import warm_up
 from stream_bandit.settings import Settings
 from tests.alarms import alarms
+from tests.backtest.test_topics import Topics
 from tests.engine.helpers import NOON, engine_with, ids, play
 from tests.operations.site import Site, events
 from tests.simulated.deployment import Deployment
@@ -326,3 +327,28 @@ def test_a_worker_does_not_start_with_a_policy_that_fails_at_once(module_of):
 
     with pytest.raises(ZeroDivisionError, match="made-up ads"):
         warm_up(Settings(policy=f"{module}:Broken"))
+
+
+def test_a_backtest_runs_the_policy_of_a_flag_and_none_that_its_file_names(cli, module_of, tmp_path):
+    named, unnamed = module_of(FAVOURITE), module_of(FAVOURITE)
+    rows = [f"{'ab'[row % 2]},0.5,{int(row % 10 == 1)},{unnamed}:Favourite" for row in range(600)]
+    (tmp_path / "log.csv").write_text("\n".join(["ad_id,propensity,click,policy", *rows]))
+
+    result = cli("backtest", "log.csv", "--policy", f"{named}:Favourite:ad=b", "--floor", 0, "--json").json
+
+    assert result["winners"] == [f"{named}:Favourite:ad=b"]
+    assert result["policies"][0]["snips"]["value"] == pytest.approx(0.2)
+    assert unnamed not in sys.modules
+
+
+def test_a_backtest_loads_no_code_that_the_decisions_topic_names(cli, module_of, brokers, prefix):
+    module, topics = module_of(FAVOURITE), Topics(brokers, prefix)
+    topics.ads("a", "b")
+    for number in range(200):
+        topics.decide(number, ad_id="ab"[number % 2], policy=f"{module}:Favourite")
+    topics.publisher.flush()
+
+    result = cli("backtest", *topics.flags, "--json").json
+
+    assert result["rows"] and [own["policy"] for own in result["policies"]] == ["auto"]
+    assert module not in sys.modules
