@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stream_bandit.engine import Decisions
+from stream_bandit.engine import Decisions, Prediction
 from stream_bandit.errors import InvalidInput, PolicyError, StreamBanditError
 from stream_bandit.library import Engine
 from stream_bandit.policies import Policy
@@ -18,6 +18,7 @@ __all__ = [
     "InvalidInput",
     "Policy",
     "PolicyError",
+    "Prediction",
     "StreamBanditError",
     "check_policy",
     "decode",

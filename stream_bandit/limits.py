@@ -10,6 +10,7 @@ MAX_FEATURES = 64  # Of each kind: a request's context, its numbers, an ad's fea
 MAX_TAG_VALUES = 1000  # In one request, over all its keys.
 MAX_CANDIDATES = 10_000  # Also bounds `exclude`.
 MAX_ADS = 1_000_000
+MAX_PREDICTIONS = 50_000_000  # Rows times ads in one call to `predict`, whose result is then 1.2 GB.
 MAX_OPEN_IMPRESSIONS = 200_000_000  # About 12 GB before features. Add workers well before this.
 MAX_PENDING_EVENTS = 8_000_000  # Clicks or renders that wait for their request.
 MAX_UNSERVED = 4_000_000  # Requests with no ad, remembered for their retries. Past this, the older half is forgotten.

@@ -40,7 +40,7 @@ def why(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """For a sample request, list each ad with the rule that excludes it, or its rate, value and probability.
+    """List each ad with the rule that excludes it from a sample request, or its rate, value and probability for it.
 
     It reads the last checkpoints, and uses the workers' settings. No request is sent, and nothing is counted.
 

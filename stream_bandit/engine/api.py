@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
+from stream_bandit import limits
 from stream_bandit.columns.convert import TEXT
 from stream_bandit.columns.kernel import Array
 from stream_bandit.engine.batches import REASON_NAMES, Events, Offer, Requests
@@ -21,10 +22,12 @@ from stream_bandit.engine.inputs import (
     refuse_faults,
     refuse_other_units,
     requests_from,
+    rows_in,
     texts,
 )
 from stream_bandit.engine.join.events import CLICK, RENDER, EventKind
 from stream_bandit.engine.metrics import totals
+from stream_bandit.engine.outcomes.predictor import Prediction
 from stream_bandit.engine.storage import read_snapshot
 from stream_bandit.errors import InvalidInput, explain
 from stream_bandit.policies import DEFAULT_POLICY, PolicyLike, load_policy
@@ -153,7 +156,27 @@ class Engine:
         """Return each ad's excluded_by, rate, value_micros and probability for one request, given as to `decide`."""
         requests = requests_from("sample", time, **request)
         self._check(requests)
-        return Core.from_state(read_snapshot(self.snapshot()), self._core.policy()).explain(requests)
+        return self._copy().explain(requests)
+
+    def predict(
+        self, *, placement: Any = None, context: Any = None, tags: Any = None, numbers: Any = None, ad_ids: Any = None
+    ) -> Prediction:
+        """Return each ad's click rate and its 95% interval for each row, given as to `decide`. Nothing changes.
+
+        The rates come from all that was learned, whatever the policy. `ad_ids` is by default the whole catalog.
+        """
+        catalog, rows = self._core.metrics().ads, rows_in(placement, context, tags, numbers)
+        wanted = list(catalog) if ad_ids is None else texts("ad_ids", ad_ids).to_pylist()
+        if unknown := [ad_id for ad_id in wanted if ad_id not in catalog]:
+            raise InvalidInput(f"The ad {unknown[0]!r} is not in the catalog.")
+        if rows * len(wanted) > limits.MAX_PREDICTIONS:
+            raise InvalidInput(
+                f"{rows:,} rows times {len(wanted):,} ads is over {limits.MAX_PREDICTIONS:,} predictions. "
+                "Pass fewer rows at a time, or name some ad_ids."
+            )
+        requests = requests_from(pa.repeat("sample", rows), 0, placement, context=context, tags=tags, numbers=numbers)
+        refuse_faults(requests)
+        return self._copy().predict(requests, wanted)
 
     def advance(self, clicks_through: Any) -> None:
         """Say that all clicks and renders up to this time have been reported.
@@ -198,6 +221,10 @@ class Engine:
         self._check(events)
         if len(events):
             self._core.observe(kind, events)
+
+    def _copy(self) -> Core:
+        """Return a core to ask questions of. Answering fits and ages it, which would change later decisions."""
+        return Core.from_state(read_snapshot(self.snapshot()), self._core.policy())
 
     def _check(self, batch: Requests | Events) -> None:
         self._check_unit("time", batch.time)

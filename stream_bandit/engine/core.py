@@ -116,8 +116,8 @@ class Core:
 
         self._join = join = Join(time, catalog, counts, is_first_delivery, self._is_worker)
         self._requests = RequestCounter(counts, time, self._is_worker)
-        self._learner = learner = Learner(policy, join, catalog, ledger, self._schedule.count_feedback)
-        self._predictor = Predictor(catalog, ledger, join.delays, time)
+        self._predictor = predictor = Predictor(catalog, ledger, join.delays, time)
+        self._learner = learner = Learner(policy, join, catalog, ledger, predictor, self._schedule.count_feedback)
         self._tracker = TrackerWatch(time, join, ledger)
         join.add_sinks(Billing(catalog, ledger, counts, calendar), learner)
         # With no floor, a pause could last for ever on one dead ad. Only a worker has an alarm to say so.
@@ -206,13 +206,13 @@ class Core:
             reasons = dict.fromkeys(capped, "frequency_cap") | headroom.reasons()
         choices = self._selector.choice_set(request, features, held_back)
         self._settle()
-        [rates] = self._predictor.predict(features, self._learner.memory).rate
+        [rates] = self._predictor.predict(features, self._learner.memory, list(self._catalog.ads)).rate
         return explain_choices(self._catalog, request, choices, reasons, capped, rules.tiers if rules else None, rates)
 
-    def predict(self, requests: Requests) -> Prediction:
-        """Return every ad's click rate for each request. As with `explain`, use an engine that is not serving."""
+    def predict(self, requests: Requests, ad_ids: Sequence[str]) -> Prediction:
+        """Return these ads' click rates for each request. As with `explain`, use an engine that is not serving."""
         self._settle()
-        return self._predictor.predict(self._encoder.encode(requests), self._learner.memory)
+        return self._predictor.predict(self._encoder.encode(requests), self._learner.memory, ad_ids)
 
     def replay(self, requests: Requests, decisions: DecisionRows) -> None:
         """Take in decisions that were made before, exactly as if they had just been made here."""
@@ -263,7 +263,7 @@ class Core:
         """Learn all that is due, forget old impressions, and fit the policy. `decide` calls this when it must."""
         self._settle()
         self._selector.fit(requests, self._time.watermark, self._join.delays)
-        self._predictor.evidence_has_moved()
+        self._predictor.evidence_has_moved(self._learner.memory)
 
     def add_evidence(self, changes: Iterable[Arrays], complete: bool = False) -> None:
         """Add what was observed elsewhere. `complete` changes sum to all that any worker has stored, this one too."""

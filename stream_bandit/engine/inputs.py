@@ -283,6 +283,20 @@ def _tags(value: Any, rows: int) -> tuple[Ragged, Ragged]:
     return Ragged(offsets, names[order]), Ragged(offsets, values[order])
 
 
+def rows_in(placement: Any, context: Any, tags: Any, numbers: Any) -> int:
+    """Return how many requests these arguments describe, going by the first column among them. With none, it is 1."""
+    columns = [placement]
+    for name, value in {"context": context, "numbers": numbers, "tags": tags}.items():
+        if not isinstance(value, Mapping):
+            columns += [*columns_of(name, value).values(), value] if is_frame(value) else [value]
+        elif name == "tags":  # A flat list of tags is for all rows.
+            lists = filter(is_column, value.values())
+            columns += [own for own in lists if is_frame_column(own) or any(map(is_column, own))]
+        else:
+            columns += value.values()
+    return next(map(len, filter(is_column, columns)), 1)
+
+
 def requests_from(
     request_id: Any,
     time: Any,

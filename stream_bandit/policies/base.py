@@ -102,14 +102,20 @@ class Policy(BaseModel, ABC):
 
         No policy sees the amounts or writes the sums, so none can mistake taking back for learning.
         """
-        for part in self.statistics(feedback.column, feedback.impressions, MappingProxyType(memory)):
-            tally = ledger.tally(part.tally, part.values.shape[1])
-            amounts = part.values * feedback.amount[part.impression, None]
-            if part.estimated and len(outdated := _outdated_entries(part, feedback, memory)):
-                amounts[outdated] = _at_recorded_means(tally, part.keys[outdated], amounts[outdated, 0])
-            tally.add_rows(part.keys, amounts)
+        parts = self.statistics(feedback.column, feedback.impressions, MappingProxyType(memory))
+        add_contributions(parts, feedback, ledger, memory)
         if feedback.column == CLICKS and self.recent_clicks_kept:
             _update_recent_clicks(feedback, memory, self.recent_clicks_kept)
+
+
+def add_contributions(parts: Iterable[Contribution], feedback: Feedback, ledger: Ledger, memory: Arrays) -> None:
+    """Add each contribution, times the feedback's signed amounts, to its tally."""
+    for part in parts:
+        tally = ledger.tally(part.tally, part.values.shape[1])
+        amounts = part.values * feedback.amount[part.impression, None]
+        if part.estimated and len(outdated := _outdated_entries(part, feedback, memory)):
+            amounts[outdated] = _at_recorded_means(tally, part.keys[outdated], amounts[outdated, 0])
+        tally.add_rows(part.keys, amounts)
 
 
 def estimates_changed(memory: Arrays) -> None:

@@ -10,6 +10,8 @@ from stream_bandit.engine import CLICK, ChoiceSet, Core, DecisionRows, Events, O
 from stream_bandit.evidence.ledger import is_bookkeeping
 from stream_bandit.policies import Policy
 
+_WARM_STEPS, _SHORTEST_WARM_STEP = 40, 256
+
 
 class ReplayEngine:
     """A Core that is told of a log's impressions, and of each click only once the click's time has come."""
@@ -80,7 +82,8 @@ def evidence_from(
     if for_engine:
         engine.core.copy_encoding(for_engine)
     even = 1 / len(log.catalog.ad_ids)
-    for step in steps_of(log, BLOCK_ROWS):
+    # Telling correlated features apart takes the lifts of earlier steps, so even a short log needs many steps.
+    for step in steps_of(log, min(max(log.rows // _WARM_STEPS, _SHORTEST_WARM_STEP), BLOCK_ROWS)):
         choices, rows = engine.choices_for(step), np.arange(len(step))
         propensity = np.nan_to_num(step.propensity, nan=even)
         if log.heaviest:

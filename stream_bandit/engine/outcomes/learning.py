@@ -11,6 +11,7 @@ from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.join.events import OutcomeKind, Outcomes
 from stream_bandit.engine.join.impressions import RENDERED
 from stream_bandit.engine.join.join import Join
+from stream_bandit.engine.outcomes.predictor import Predictor
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Feedback, Impressions, Ledger
 from stream_bandit.policies import Policy, describes, policy_text
@@ -24,13 +25,19 @@ class Learner:
     takes_corrections: ClassVar[bool] = True
 
     def __init__(
-        self, policy: Policy, join: Join, catalog: Catalog, ledger: Ledger, on_feedback: Callable[[int, int], None]
+        self,
+        policy: Policy,
+        join: Join,
+        catalog: Catalog,
+        ledger: Ledger,
+        predictor: Predictor,
+        on_feedback: Callable[[int, int], None],
     ) -> None:
         """`on_feedback` is told the ledger column and the number of rows of each thing learned."""
         self.policy, self._policy_text = policy, policy_text(policy)
         self.memory: Arrays = {}  # The policy's own state that depends on the order of events.
         self._impressions, self._gaps = join.impressions, join.gaps
-        self._catalog, self._ledger, self._on_feedback = catalog, ledger, on_feedback
+        self._catalog, self._ledger, self._predictor, self._on_feedback = catalog, ledger, predictor, on_feedback
         # Only fits and checkpoints read the tries, so new ones are buffered and learned in one go.
         self._buffered_tries: list[Array] = []
 
@@ -90,3 +97,4 @@ class Learner:
     def _add(self, feedback: Feedback) -> None:
         feedback.add_to(self._ledger)
         self.policy.learn(feedback, self._ledger, self.memory)
+        self._predictor.learn(feedback)

@@ -9,13 +9,14 @@ are Poisson, and every factor has a gamma prior whose variance is learned from t
 - `drift` discounts an ad's past if its rate has changed.
 """
 
-from stream_bandit.policies.rates.context import ANY_REQUEST, overlap_statistics, rates_in_context
+from stream_bandit.policies.rates.context import ANY_REQUEST, overlap_statistics, rates_in_context, records_overlap
 from stream_bandit.policies.rates.drift import forget_changed
-from stream_bandit.policies.rates.estimate import estimate_rates
+from stream_bandit.policies.rates.estimate import Rates, estimate_rates
 from stream_bandit.policies.rates.prior import fit_prior, overall_rate, prior_rates, smoothed_rates
 
 __all__ = [
     "ANY_REQUEST",
+    "Rates",
     "estimate_rates",
     "fit_prior",
     "forget_changed",
@@ -23,5 +24,6 @@ __all__ = [
     "overlap_statistics",
     "prior_rates",
     "rates_in_context",
+    "records_overlap",
     "smoothed_rates",
 ]

@@ -78,6 +78,11 @@ def rates_in_context(model: Arrays, rows: Array, groups: Groups) -> Array:
     return rates
 
 
+def records_overlap(memory: Arrays) -> bool:
+    """Whether the owner of this memory estimates lifts, and so keeps the sums for the overlap correction."""
+    return "lifts/features" in memory
+
+
 def overlap_statistics(column: int, impressions: Impressions, memory: Mapping[str, Array]) -> Iterator[Contribution]:
     """State, for each cell of a sample of tries, the lift that the impression's other features give its ad.
 
