@@ -62,5 +62,10 @@ def with_parameters(policy: type[Policy], parameters: str, text: str) -> Policy:
     try:
         return policy.model_validate({key.strip(): value.strip() for key, _, value in pairs})
     except ValidationError as error:
+        if error.errors()[0]["type"] == "frozen_instance":
+            raise InvalidInput(
+                f"Bad policy {text!r}: it sets an attribute, but a policy is frozen. In place of __init__, declare "
+                "each parameter as a field, such as `rate: float = 0.1`."
+            ) from None
         valid = ", ".join(policy.model_fields) or "none"
         raise InvalidInput(f"Bad policy {text!r}: {explain(error)}. Its parameters are: {valid}.") from None

@@ -21,6 +21,10 @@ class Favourite(Policy):
 
     def probabilities(self, model, evidence, groups):
         return evidence.ad_ids[groups.ads] == self.ad
+
+class Stateful(Favourite):
+    def __init__(self):
+        self.count = 0
 """
 
 
@@ -82,6 +86,7 @@ def test_an_entry_point_gives_a_policy_a_name_but_replaces_no_built_in_one(modul
         ("{module}:np", "must be a subclass of stream_bandit.Policy"),
         ("{module}:Policy", "lacks the method probabilities"),
         ("{module}:Favourite:add=b", "add: unknown name.*Its parameters are: ad"),
+        ("{module}:Stateful", "In place of __init__, declare each parameter"),
         ("{module}", "Name one of your own as module:Class"),
         ("./{module}.py:Favourite", "Name one of your own as module:Class"),
         ("column:p", "only a backtest"),
