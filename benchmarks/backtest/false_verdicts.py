@@ -46,7 +46,7 @@ def power(runs):
 
 
 if __name__ == "__main__":
-    count, names = int(sys.argv[1]) if sys.argv[1:] else 400, sys.argv[2:]
+    count, names = int(sys.argv[1]) if sys.argv[1:] else 210, sys.argv[2:]
     false_verdicts([getattr(flawed_logs, name) for name in names] or HANDLED + FAINT + WITHHELD, count)
     if not names:
         power(count)

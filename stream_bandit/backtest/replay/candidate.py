@@ -75,13 +75,27 @@ class Candidate:
         self._engine = ReplayEngine(log, options.model_copy(update={"floor": floor, "seed": engine_seed}), policy)
         self.rng = np.random.default_rng(own_seed)
         self._ads, self._heaviest = log.catalog.ad_index, log.heaviest or 1
+        self._log_rows = log.rows
         self._imputed = ImputedFeedback(self._engine.core, self._ads.keys, self.rng)
 
     def weigh(self, step: Step, payoffs: dict[Measure, Payoff], overall: float, rates: Array) -> WeightedRows:
-        """Return the policy's weight for each row of the step, and then let it learn from a sample of the rows.
+        """Return the policy's weight for each row of the step. As it goes, it learns from a sample of the rows.
 
         `overall` and `rates` [ads + 1] are modelled click rates, from a model that has not seen this step.
         """
+        parts = []
+        for rows in step.lessons(self._log_rows) if self.learns else [slice(0, len(step))]:
+            paid = {measure: Payoff(own.per_click[rows], own.per_impression[rows]) for measure, own in payoffs.items()}
+            parts.append(self._weigh_and_learn(step.part(rows), paid, overall, rates))
+        if len(parts) == 1:
+            return parts[0]
+        weight, clicks, robust, drawn = zip(*parts, strict=True)
+        terms = {measure: np.concatenate([own[measure] for own in robust]) for measure in robust[0]}
+        return WeightedRows(np.concatenate(weight), np.concatenate(clicks), terms, np.concatenate(drawn))
+
+    def _weigh_and_learn(
+        self, step: Step, payoffs: dict[Measure, Payoff], overall: float, rates: Array
+    ) -> WeightedRows:
         engine, rows = self._engine, len(step)
         choices = engine.choices_for(step)
         # The engine numbers only the active ads, so `logged` is in its numbers and `ad_index` maps them to the log's.

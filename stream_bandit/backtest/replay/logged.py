@@ -35,6 +35,7 @@ class ColumnCandidate:
         for measure, payoff in payoffs.items():
             level = payoff.at(np.array(overall)).mean()
             robust[measure] = step.sample_weight * level + weight * (payoff.at(clicks) - level)
-        # The logged ads, drawn again by weight, stand for the ads that the policy would have shown.
-        drawn = self.rng.choice(step.ad, len(step), p=weight / total) if total else np.full(len(step), -1)
+        # The logged ads, resampled by weight and kept in order, stand for those that the policy would have shown.
+        picks = np.searchsorted(weight.cumsum(), (np.arange(len(step)) + 0.5) / len(step) * total)
+        drawn = step.ad[picks] if total else np.full(len(step), -1)
         return WeightedRows(weight, clicks, robust, drawn)

@@ -1,7 +1,8 @@
-"""Cuts a log into steps: runs of rows that a policy decides before it learns again."""
+"""Cuts a log into steps: runs of rows that are decided at once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from stream_bandit.engine import Requests, requests_from
 
 _NEVER = pa.scalar(NEVER)  # Arrow would convert a plain number anew for every step.
 _SHORTEST, _LONGEST_FIRST = 4, 1024
+_STEP_GROWTH, _LESSON_GROWTH = 2, 50  # Each has at most the rows before it, divided by this.
 _MOST_CELLS = 32_000_000  # This bounds rows times ads, where rules may give each row its own set of ads.
 
 
@@ -38,6 +40,30 @@ class Step:
     def clicked(self) -> Array:
         clicked: Array = self.click_time != NEVER
         return clicked
+
+    def lessons(self, log_rows: int) -> Iterator[slice]:
+        """Yield the runs of these rows that a policy decides before it learns again.
+
+        They grow along the log, as a policy that knows more changes less.
+        """
+        start = 0
+        while start < len(self):
+            end = min(len(self), start + _length(log_rows, int(self.serial[start]), _LESSON_GROWTH))
+            yield slice(start, end)
+            start = end
+
+    def part(self, rows: slice) -> "Step":
+        """Return a step of only these rows."""
+        if rows == slice(0, len(self)):
+            return self
+        kinds = np.ndarray | pa.RecordBatch
+        columns: dict[str, Any] = {name: own[rows] for name, own in vars(self).items() if isinstance(own, kinds)}
+        return replace(self, requests=self.requests.take(np.arange(rows.start, rows.stop)), **columns)
+
+
+def _length(log_rows: int, done: int, growth: int) -> int:
+    """Return the length of a run that follows `done` rows. The first runs have about a thousandth of the log."""
+    return max(min(max(log_rows // 1000, _SHORTEST), _LONGEST_FIRST), done // growth)
 
 
 def _users(records: pa.RecordBatch, own_keys: Array) -> Array:
@@ -71,19 +97,14 @@ def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, log: Log)
 
 
 def steps_of(log: Log, length: int | None = None) -> Iterator[Step]:
-    """Yield the log in steps of `length` rows.
-
-    By default steps grow, as a policy that knows more changes less: each has a fiftieth of the rows before it, and
-    the first ones have about a thousandth of the log.
-    """
-    shortest = min(max(log.rows // 1000, _SHORTEST), _LONGEST_FIRST)
+    """Yield the log in steps of `length` rows. By default they start short, so that the reward model soon has data."""
     ads = log.catalog.ad_index
     done = 0
     for block in log.blocks():
         start, has_rules = 0, log.catalog.has_rules and "catalog_offset" in block.schema.names
         longest = max(1, _MOST_CELLS // len(ads)) if has_rules else len(block)
         while start < len(block):
-            records = block.slice(start, min(longest, length or max(shortest, done // 50)))
+            records = block.slice(start, min(longest, length or _length(log.rows, done, _STEP_GROWTH)))
             serial = np.arange(done, done + len(records))
             start, done = start + len(records), done + len(records)
             if "catalog_offset" not in block.schema.names:
