@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -65,6 +65,7 @@ def read_edits(path: Path, timezone: Callable[[], str], date_order: DateOrder | 
     `timezone` is called once at most, if the file has a date or time with no offset.
     """
     records = read_records(path, ["ad_id"], limits.MAX_ADS, limits.MAX_ADS_FILE_BYTES, note)
+    _check_columns(records)
     flights = _Flights(records, timezone, date_order)
     edits: dict[str, Edit] = {}
     for record in records:
@@ -128,7 +129,7 @@ def _edit_in(record: Record, flights: _Flights) -> Edit | None:
     if record.fields.get("ad_id") is None:
         raise InvalidInput("ad_id is missing: the file needs a column of that name, filled in every row")
     values: dict[str, Any] = {}
-    for column in _checked_columns(tuple(record.fields)):
+    for column in sorted(record.fields, key=lambda name: "." in name):
         for name, value in _entries(column, record.fields[column]):
             if value is not None:
                 _refuse_damage(name, value)
@@ -142,19 +143,19 @@ def _edit_in(record: Record, flights: _Flights) -> Edit | None:
     return Edit(record.unit, record.number, ad_id, values, alone)
 
 
-@lru_cache(maxsize=64)
-def _checked_columns(names: tuple[str, ...]) -> list[str]:
-    """Return the names with whole fields first, and refuse any that is neither a field nor a key of a map."""
-    for name in names:
+def _check_columns(records: list[Record]) -> None:
+    """Refuse a column that is neither a field nor a key of a map, naming the first row that fills it."""
+    names = dict.fromkeys(name for record in records for name in record.fields)
+    for name in names if "ad_id" in names else ():  # A missing ad_id is the fault to report first.
         field, dot, key = name.partition(".")
         if not (field in MAP_FIELDS and key if dot else field in Ad.model_fields):
+            where = next((f"{r.unit} {r.number}: " for r in records if r.fields.get(name) is not None), "")
             known = [*Ad.model_fields, *(f"{map_}.{key}" for map_ in MAP_FIELDS if key)]
             near = "".join(f"Did you mean {meant}? " for meant in difflib.get_close_matches(name, known, 1))
             raise InvalidInput(
-                f"{name[:60]!r} is not a field. {near}Name it features.{(key or field)[:60]} to keep it as a feature, "
-                f"or use one of: {', '.join(Ad.model_fields)}"
+                f"{where}{name[:60]!r} is not a field. {near}Name it features.{(key or field)[:60]} to keep it as a "
+                f"feature, or use one of: {', '.join(Ad.model_fields)}"
             )
-    return sorted(names, key=lambda name: "." in name)
 
 
 def _entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
