@@ -15,7 +15,8 @@ from tests.backtest import flawed_logs
 from tests.backtest.flawed_logs import FAINT, HANDLED, WITHHELD, claims
 
 ROWS = 10_000
-POLICIES = ["fixed:ad=ad0", "random", "fixed:ad=ad0", "thompson", "fixed:ad=ad0", "fixed:ad=ad3", "auto"]
+# The flaws favour ad0, so always showing it is the likeliest false winner.
+POLICIES = ["fixed:ad=ad0"] * 12 + ["random", "fixed:ad=ad3"] * 3 + ["thompson", "auto"]
 
 
 def results(make, rows, policies, runs):
@@ -46,7 +47,7 @@ def power(runs):
 
 
 if __name__ == "__main__":
-    count, names = int(sys.argv[1]) if sys.argv[1:] else 210, sys.argv[2:]
+    count, names = int(sys.argv[1]) if sys.argv[1:] else 200, sys.argv[2:]
     false_verdicts([getattr(flawed_logs, name) for name in names] or HANDLED + FAINT + WITHHELD, count)
     if not names:
         power(count)

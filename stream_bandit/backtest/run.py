@@ -110,7 +110,7 @@ class _Comparison:
             finding.ess, finding.own_warnings = main.ess(at), warnings_for(main, at, name)
             if name in doubts.warnings:
                 finding.own_warnings.append(doubts.warnings[name])
-            if not main.snips(BASELINE).value:
+            if not main.snips(BASELINE).value and not doubts.flaws:
                 finding.own_warnings.append(_NOTHING_EARNED)
             finding.ms_per_row = ((reading.end or 0) - (reading.start or 0)) / main.rows
             for own in estimators:

@@ -112,5 +112,7 @@ def verdict(findings: Sequence[Finding], winners: Sequence[Finding], estimator: 
 def segments_verdict(segments: Sequence[Segment], baseline: str) -> str:
     """Return a sentence that says in how many segments some policy is better than the baseline."""
     won = sum(bool(segment.winners) for segment in segments)
-    counted = f"{f'{won:,}' if won else 'none'} of the {len(segments):,} segment{'s' * (len(segments) != 1)}"
-    return f"There is a clear gain over {baseline} in {counted}, after allowing for their number."
+    counted = f"the {len(segments):,} segment{'s' * (len(segments) != 1)}, after allowing for their number"
+    if not won:
+        return f"There is no clear gain over {baseline} in any of {counted}."
+    return f"There is a clear gain over {baseline} in {won:,} of {counted}."

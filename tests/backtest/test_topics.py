@@ -181,7 +181,7 @@ def test_renders_that_are_not_read_keep_the_verdict_back(brokers, prefix):
     topics.publisher.send("renders", encode("render", {"request_id": "r0", "time": START + 1}))
 
     assert "Pass --renders" in topics.backtest()["policies"][0]["warnings"][0]
-    assert topics.backtest("--no-renders")["policies"][0]["warnings"] == []
+    assert topics.backtest("--no-renders")["flaws"] == []
     assert topics.backtest("--renders")["rows"] == 1
 
 
