@@ -87,45 +87,29 @@ def _rank(name: np.uint64, value: float, names: Array, samples: Array, sizes: Ar
 
 
 @kernel
-def _first_tags(names: Array, values: Array, chosen: Array) -> int:
-    """Fill `chosen` with the features of a request's first tags, and return their count.
+def _first_tags(offsets: Array, names: Array, values: Array) -> tuple[Array, Array]:
+    """Return the features of each request's first _MOST_TAGS tags, as offsets and values.
 
     The names take turns, so that one long list does not crowd out the others.
     """
-    count, turn, is_left = 0, 0, True
-    while is_left:
-        place, is_left = 0, False
-        for at in range(len(names)):
-            place = 0 if at and names[at] != names[at - 1] else place
-            if values[at] == MISSING:
-                continue
-            if place == turn or len(names) <= len(chosen):
-                chosen[count] = feature_of(names[at], values[at])
-                count += 1
-                if count == len(chosen):
-                    return count
-            elif place > turn:
-                is_left = True
-            place += 1
-        turn += 1
-    return count
-
-
-@kernel
-def _add_tags(features: Array, start: int, end: int, tags: Array, vocabulary: tuple[Array, Array, Array, Array]) -> int:
-    """Append the tags to the request's features, which run from `start` to `end`. Returns the new end."""
-    known = vocabulary[0]
-    for tag in tags:
-        feature = int(np.int64(tag))
-        if not known[_bucket(feature, known)]:
-            feature = _admitted(feature, *vocabulary)
-        # Rare values share one feature, and a value may be given twice. Counted twice, it would double its evidence.
-        is_new = True
-        for at in range(start, end):
-            is_new &= features[at] != feature
-        features[end] = feature
-        end += is_new
-    return end
+    chosen_offsets, chosen, end = np.zeros_like(offsets), np.empty(len(names), np.uint32), 0
+    for row in range(len(offsets) - 1):
+        first, last = offsets[row], offsets[row + 1]
+        turn, full, is_left = 0, end + _MOST_TAGS, True
+        while is_left and end < full:
+            place, is_left = 0, False
+            for at in range(first, last):
+                place = 0 if at > first and names[at] != names[at - 1] else place
+                if values[at] != MISSING and end < full:
+                    if place == turn or last - first <= _MOST_TAGS:
+                        chosen[end] = feature_of(names[at], values[at])
+                        end += 1
+                    elif place > turn:
+                        is_left = True
+                    place += 1
+            turn += 1
+        chosen_offsets[row + 1] = end
+    return chosen_offsets, chosen[:end]
 
 
 @kernel
@@ -140,12 +124,11 @@ def _encode(
 ) -> tuple[Array, Array]:
     known, per_name, times_seen, counters = vocabulary
     context_offsets, context_names, context_values = context
-    tag_offsets, tag_names, tag_values = tags
+    tag_offsets, tag_features = _first_tags(*tags)
     number_offsets, number_names, number_values = numbers
     offsets = np.zeros(len(placement) + 1, np.int64)
     most = len(placement) + len(context_names) + len(_NUMBER_BINS) * len(number_names)
-    features = np.empty(most + min(len(tag_names), _MOST_TAGS * len(placement)), np.uint32)
-    chosen_tags = np.empty(_MOST_TAGS, np.uint32)
+    features = np.empty(most + len(tag_features), np.uint32)
     end = 0
     for row in range(len(placement)):
         start = end
@@ -159,10 +142,15 @@ def _encode(
             feature = int(np.int64(features[at]))
             if not known[_bucket(feature, known)]:
                 features[at] = _admitted(feature, known, per_name, times_seen, counters)
-        first, last = tag_offsets[row], tag_offsets[row + 1]
-        if first < last:
-            count = _first_tags(tag_names[first:last], tag_values[first:last], chosen_tags)
-            end = _add_tags(features, start, end, chosen_tags[:count], vocabulary)
+        for at in range(tag_offsets[row], tag_offsets[row + 1]):
+            feature, is_new = int(np.int64(tag_features[at])), True
+            if not known[_bucket(feature, known)]:
+                feature = _admitted(feature, known, per_name, times_seen, counters)
+            # Rare values share one feature, and a value may be given twice. A repeat would double its evidence.
+            for earlier in range(start, end):
+                is_new &= features[earlier] != feature
+            features[end] = feature
+            end += is_new
         for at in range(number_offsets[row], number_offsets[row + 1]):
             name = number_names[at]
             rank = _rank(name, number_values[at], *scales) if name != MISSING else -1.0
