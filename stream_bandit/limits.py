@@ -19,6 +19,7 @@ MAX_TARGETING_VALUES = 10_000  # For one context key. Also bounds `placements`.
 MAX_SCHEDULE_ENTRIES = 168  # One for each hour of the week.
 MAX_NAME_CHARACTERS = 1024
 MAX_FREQUENCY_WINDOW_S = 90 * 86_400
+MAX_AUDIENCES = 5000  # So many campaigns or ads are paced by their own win shares, and any more by all traffic.
 MAX_TALLY_CELLS = 1_000_000  # Past this, the least-seen half of an evidence table is forgotten.
 MAX_LOG_ROWS = 500_000_000  # In one backtest or warm start. They take about 50 GB of temporary files.
 MAX_SEGMENTS = 1000  # In one backtest.

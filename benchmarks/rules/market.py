@@ -1,4 +1,7 @@
-"""A made-up ad market with known click rates: 200 ads under every kind of rule, and a day's curve of traffic."""
+"""A made-up ad market with known click rates: 200 ads under every kind of rule, and a day's curve of traffic.
+
+It also has a bot, an ad whose click rate jumps, and an audience that sleeps from 14:00 until midnight.
+"""
 
 from itertools import compress
 
@@ -12,6 +15,10 @@ GEOS, DEVICES = ["us", "de", "fr", "jp", "br"], ["phone", "desktop"]
 TOPICS = ["golf", "cars", "news", "food", "travel", "crime"]
 SCHEDULES = [["mon-fri 09:00-17:00"], ["22:30-01:15"], ["tue 06:00-12:00", "sat,sun"], ["00:20-23:40"]]
 
+BOT, BOT_SHARE, BOT_AD = "bot", 0.002, "drained"  # This user clicks that ad whenever it is shown.
+JUMP_AT = DAY + 12 * HOUR  # The rate of the ad "jumps" rises tenfold so long after the start.
+SLEEPERS, SLEEPERS_SHARE, ASLEEP_FROM = "nz", 0.1, 14 * HOUR
+
 
 def traffic_share(start, end):
     """The part of a day's requests between two times. The evening peak is four times the morning's trough."""
@@ -22,8 +29,29 @@ def traffic_share(start, end):
 class Market:
     def __init__(self, seed, daily_requests, start=MIDNIGHT):
         self.rng, self.daily_requests = np.random.default_rng(seed), daily_requests
-        self.rates, self._sent = {}, 0
-        self.ads = [self._ad(number, start) for number in range(200)]
+        self.rates, self._sent, self._start = {}, 0, start
+        self.ads = [self._ad(number, start) for number in range(192)] + self._special_ads(start)
+
+    def _special_ads(self, start):
+        scale, end = self.daily_requests / 1_000_000, start + 2 * DAY
+        flat, sleepers = {"pricing": "cpm", "bid_micros": 1_000_000}, {"targeting": {"geo": [SLEEPERS]}}
+
+        def clicks(bid, budget, count):
+            return {"pricing": "cpc", "bid_micros": bid, budget: int(bid * count * scale)}
+
+        ads = {
+            "goal": {**flat, "impression_goal": int(60_000 * scale), "ends_at": end},
+            "narrow_goal": {"impression_goal": int(8000 * scale), "ends_at": end, **sleepers, "placements": ["top"]},
+            "hopeless_goal": {"impression_goal": int(40_000 * scale), "ends_at": end, "placements": ["side"]}
+            | {"targeting": {"geo": ["jp"], "device": ["phone"], "topic": ["golf"]}},
+            "sponsor": {**flat, "priority": 1, "targeting": {"geo": ["br"]}, "schedule": ["12:00-13:00"]},
+            "sleeps": clicks(3_000_000, "daily_budget_micros", 400) | sleepers,
+            "flight": clicks(3_000_000, "total_budget_micros", 1500) | {"ends_at": end},
+            "jumps": clicks(12_000_000, "daily_budget_micros", 500),
+            BOT_AD: clicks(3_000_000, "daily_budget_micros", 500),
+        }
+        self.rates |= dict.fromkeys(ads, 0.04) | {"jumps": 0.01}
+        return [{"ad_id": ad_id, **fields} for ad_id, fields in ads.items()]
 
     def _ad(self, number, start):
         rng, ad_id, scale = self.rng, f"ad{number:03}", self.daily_requests / 1_000_000
@@ -69,12 +97,14 @@ class Market:
         rng = self.rng
         count = rng.poisson(self.daily_requests * traffic_share(start, end)) if count is None else count
         self._sent += count
+        times, users = np.sort(rng.integers(start, end, count)), rng.random(count) ** 2 * self.daily_requests / 20
+        is_sleeper = (rng.random(count) < SLEEPERS_SHARE) & (times % DAY < ASLEEP_FROM)
         columns = zip(
             range(self._sent - count, self._sent),
-            np.sort(rng.integers(start, end, count)).tolist(),
+            times.tolist(),
             rng.choice(list(PLACEMENTS), count).tolist(),
-            (rng.random(count) ** 2 * self.daily_requests / 20).astype(int).tolist(),
-            rng.choice(GEOS, count).tolist(),
+            np.where(rng.random(count) < BOT_SHARE, -1, users).astype(int).tolist(),
+            np.where(is_sleeper, SLEEPERS, rng.choice(GEOS, count)).tolist(),
             rng.choice(DEVICES, count).tolist(),
             (rng.random((count, len(TOPICS))) < 0.25).tolist(),
             strict=True,
@@ -84,7 +114,7 @@ class Market:
                 "request_id": f"r{number}",
                 "time": time,
                 "placement": placement,
-                "user_id": f"u{user}",
+                "user_id": BOT if user < 0 else f"u{user}",
                 "context": {"geo": geo, "device": device},
                 "tags": {"topic": list(compress(TOPICS, topics))},
             }
@@ -97,6 +127,11 @@ class Market:
 
     def click_delay(self, ad_id, request):
         """None for no click. The median is a minute, and about one click in a hundred misses the window."""
-        if self.rng.random() < self.rates[ad_id] * PLACEMENTS[request["placement"]]:
+        rate = self.rates[ad_id] * PLACEMENTS[request["placement"]]
+        if request["user_id"] == BOT:
+            rate = ad_id == BOT_AD
+        elif ad_id == "jumps" and request["time"] >= self._start + JUMP_AT:
+            rate *= 10
+        if self.rng.random() < rate:
             return int(self.rng.lognormal(np.log(60_000), 1.5))
         return None

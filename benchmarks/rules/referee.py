@@ -6,6 +6,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 DAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+LIMITS = {"max_impressions", "impression_goal", "total_budget_micros", "daily_budget_micros"}
 
 
 def given(record, name):
@@ -32,9 +33,10 @@ def is_scheduled(entry, clock):
 
 
 class Referee:
-    def __init__(self, ads, timezone="UTC"):
-        self.zone = ZoneInfo(timezone)
+    def __init__(self, ads, timezone="UTC", goal_tolerance=0):
+        self.zone, self.goal_tolerance = ZoneInfo(timezone), goal_tolerance
         self.impressions, self.nanos, self.seen = Counter(), Counter(), defaultdict(list)
+        self.charges = defaultdict(Counter)  # In nanos, by account and day, whether or not a budget covers them.
         self.set_ads(ads)
 
     def set_ads(self, ads):
@@ -45,8 +47,12 @@ class Referee:
             if "frequency_cap" in ad:
                 owner = self.owner(ad, ad.get("frequency_scope", "ad"))
                 self.caps[owner].add((ad["frequency_cap"], ad["frequency_window_s"]))
-            for name in {"max_impressions", "total_budget_micros", "daily_budget_micros"} & ad.keys():
+            for name in LIMITS & ad.keys():
                 self.limits[self.account(ad), name] = min(ad[name], self.limit(ad, name))
+        # Nothing but its targeting and times can keep one of these from a request.
+        unlimited = [ad for ad in ads if all(self.limit(ad, name) == math.inf for name in LIMITS)]
+        uncapped = [ad for ad in unlimited if not self.cap_owners(ad, {"user_id": "anyone"})]
+        self._leaders = [ad for ad in uncapped if ad.get("priority", 0) > min(a.get("priority", 0) for a in ads)]
 
     @staticmethod
     def account(ad):
@@ -63,6 +69,11 @@ class Referee:
 
     def limit(self, ad, name):
         return self.limits.get((self.account(ad), name), math.inf)
+
+    def tier(self, ad):
+        """Higher tiers come first."""
+        has_goal = self.limit(ad, "impression_goal") < math.inf
+        return ad.get("priority", 0), has_goal, has_goal or bool(ad.get("bid_micros"))
 
     def clock(self, request):
         return datetime.fromtimestamp(request["time"] // 1000, self.zone)
@@ -90,6 +101,8 @@ class Referee:
             return "schedule"
         if self.impressions[account] >= self.limit(ad, "max_impressions"):
             return "max_impressions"
+        if self.impressions[account] >= self.limit(ad, "impression_goal") * (1 + self.goal_tolerance):
+            return "impression_goal"
         if ad.get("pricing") == "cpm":
             if self.nanos[account] + ad["bid_micros"] > 1000 * self.limit(ad, "total_budget_micros"):
                 return "total_budget"
@@ -101,17 +114,34 @@ class Referee:
                     return "frequency_cap"
         return None
 
-    def eligible(self, request):
-        allowed = [ad_id for ad_id in self.ads if not self.objection(ad_id, request)]
-        return [ad_id for ad_id in allowed if self.ads[ad_id].get("bid_micros")] or allowed
+    def eligible(self, request, ahead_of_plan=()):
+        """The ads that the policy may choose among, if pacing holds back those that are `ahead_of_plan`."""
+        allowed = [ad_id for ad_id in self.ads if ad_id not in ahead_of_plan and not self.objection(ad_id, request)]
+        first = max((self.tier(self.ads[ad_id]) for ad_id in allowed), default=None)
+        return [ad_id for ad_id in allowed if self.tier(self.ads[ad_id]) == first]
 
     def serve(self, ad_id, request, rendered=True):
         objection = self.objection(ad_id, request)
         assert not objection, f"{ad_id} broke its {objection} on {request}"
         ad = self.ads[ad_id]
+        for other in self._leaders:
+            is_passed_over = self.tier(other) > self.tier(ad) and not self.objection(other["ad_id"], request)
+            assert not is_passed_over, f"{ad_id} was served before {other['ad_id']} on {request}"
         self.impressions[self.account(ad)] += rendered
         if rendered and ad.get("pricing") == "cpm":
             self.nanos[self.account(ad)] += ad["bid_micros"]
             self.nanos[self.account(ad), self.day(request)] += ad["bid_micros"]
+            self.charges[self.account(ad)][self.day(request)] += ad["bid_micros"]
         for owner in self.cap_owners(ad, request):
             self.seen[request["user_id"], owner].append(request["time"])
+
+    def click(self, ad_id, request):
+        if (ad := self.ads[ad_id]).get("pricing") == "cpc":
+            self.charges[self.account(ad)][self.day(request)] += 1000 * ad["bid_micros"]
+
+    def bill(self, ad):
+        """The micros that this ad's account owes, and those of its charges that are past a budget."""
+        by_day = self.charges[self.account(ad)]
+        owed = sum(min(nanos, 1000 * self.limit(ad, "daily_budget_micros")) for nanos in by_day.values())
+        owed = min(owed, 1000 * self.limit(ad, "total_budget_micros"))
+        return owed / 1000, (by_day.total() - owed) / 1000

@@ -79,7 +79,7 @@ def _print(result: "Result") -> None:
         print_table(("policy", "estimate", measure.title, "95% interval", "effective sample"), rows, "<<")
 
 
-@with_settings(*KAFKA, "window_s", "floor", "seed", "renders", "timezone")
+@with_settings(*KAFKA, "window_s", "floor", "seed", "renders", "timezone", "invalid_click_factor")
 def backtest(
     settings: Settings,
     files: Annotated[

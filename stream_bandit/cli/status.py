@@ -67,7 +67,7 @@ def interval(ad: dict[str, Any]) -> str:
 
 def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
     shown = max(1, sum(ad["impressions"] for ad in ads))
-    priced = any(ad["spend_micros"] for ad in ads)
+    money = [name for name in ("spend", "overdelivery") if any(ad[f"{name}_micros"] for ad in ads)]
     listed = sorted(ads, key=lambda ad: -ad["impressions"])[:top]
     rows = (
         (
@@ -76,11 +76,11 @@ def _print_ads(ads: list[dict[str, Any]], top: int) -> None:
             f"{ad['clicks']:,}",
             f"{ad['rate']:.2%}",
             interval(ad),
-            *[f"{ad['spend_micros'] / 1e6:,.2f}"] * priced,
+            *(f"{ad[f'{name}_micros'] / 1e6:,.2f}" for name in money),
         )
         for ad in listed
     )
-    print_ad_table(listed, ("impressions", "share", "clicks", "rate", "95% interval", *["spend"] * priced), rows)
+    print_ad_table(listed, ("impressions", "share", "clicks", "rate", "95% interval", *money), rows)
     if len(ads) > top:
         print_line(f"and {counted(len(ads) - top, 'more ad')}")
 

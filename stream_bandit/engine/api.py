@@ -25,6 +25,7 @@ from stream_bandit.engine.inputs import (
     rows_in,
     texts,
 )
+from stream_bandit.engine.join.click_filter import DEFAULT_FACTOR
 from stream_bandit.engine.join.events import CLICK, RENDER, EventKind
 from stream_bandit.engine.metrics import totals
 from stream_bandit.engine.outcomes.predictor import Prediction
@@ -87,9 +88,17 @@ class Engine:
         seed: int | None = None,
         timezone: str = "UTC",
         renders: bool = False,
+        invalid_click_factor: float = DEFAULT_FACTOR,
     ) -> None:
         try:
-            options = Options(window_s=window_s, floor=floor, seed=seed, timezone=timezone, renders=renders)
+            options = Options(
+                window_s=window_s,
+                floor=floor,
+                seed=seed,
+                timezone=timezone,
+                renders=renders,
+                invalid_click_factor=invalid_click_factor,
+            )
         except ValidationError as error:
             raise InvalidInput(explain(error)) from None
         self._core = Core(options, policy=load_policy(policy))
@@ -188,7 +197,7 @@ class Engine:
         self._core.advance(Watermarks(through if metrics.follows_requests else max(through, metrics.watermarks.events)))
 
     def arms(self) -> list[dict[str, Any]]:
-        """Return for each ad in the catalog its ad_id, impressions, clicks, rate, 95% interval and spend_micros."""
+        """Return for each ad in the catalog its counts, its rate with a 95% interval, spend and overdelivery."""
         return self._core.metrics().arms()
 
     def totals(self) -> dict[str, int]:
@@ -196,6 +205,10 @@ class Engine:
         metrics = self._core.metrics()
         waiting, _ = metrics.pending_events(CLICK)
         return {**totals(metrics.counts, waiting), "held_clicks": waiting}
+
+    def goals_at_risk(self) -> list[dict[str, Any]]:
+        """Return the impression goals that the traffic will not meet, with their delivery and a forecast."""
+        return self._core.metrics().goals_at_risk()
 
     @property
     def learning_paused(self) -> bool:

@@ -25,13 +25,15 @@ from stream_bandit.engine.catalog.ad import Ad
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.event_time import PENDING_MS, EventTime, Watermarks
 from stream_bandit.engine.features import FeatureEncoder
+from stream_bandit.engine.join.click_filter import DEFAULT_FACTOR, checked_factor
 from stream_bandit.engine.join.events import CLICK, EventKind, OutcomeSink
-from stream_bandit.engine.join.impressions import AWAITS_RENDER, BY_FLOOR, RENDERED
+from stream_bandit.engine.join.impressions import AWAITS_RENDER, BY_FLOOR, RENDERED, rate_codes
 from stream_bandit.engine.join.join import IsFirstDelivery, Join
 from stream_bandit.engine.join.retries import RequestCounter
 from stream_bandit.engine.metrics import Counts, Metrics
 from stream_bandit.engine.outcomes.billing import Billing
 from stream_bandit.engine.outcomes.learning import Learner
+from stream_bandit.engine.outcomes.overdelivery import BudgetCap, Settlement
 from stream_bandit.engine.outcomes.predictor import Prediction, Predictor
 from stream_bandit.engine.outcomes.tracker import TrackerWatch
 from stream_bandit.engine.periods import Calendar, forget_past_periods, known_zone
@@ -39,7 +41,6 @@ from stream_bandit.engine.retention import Retention
 from stream_bandit.engine.rules.budget_controller import BudgetController, LeaseStatus
 from stream_bandit.engine.rules.frequency_log import FrequencyLog
 from stream_bandit.engine.rules.lease import LeaseClaim
-from stream_bandit.engine.rules.pacing import Pacing
 from stream_bandit.engine.rules.rulebook import Rulebook
 from stream_bandit.engine.rules.traffic import Traffic
 from stream_bandit.engine.select.explain import explain_choices
@@ -68,6 +69,9 @@ class Options(BaseModel):
         default="UTC", description="The IANA time zone of daily budgets and schedules."
     )
     renders: bool = Field(default=False, description="Count and bill a decision only once its render arrives.")
+    invalid_click_factor: Annotated[float, AfterValidator(checked_factor)] = Field(
+        default=DEFAULT_FACTOR, description="A user's clicks are invalid past this many times the usual odds. 0 is off."
+    )
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class Changes:
     horizon: int  # Segments that are needed only until before this time can be deleted.
     # A further change to the ledger, which frees long-removed ads. It comes back through `add_evidence` once stored.
     freed: Arrays
+    settlement: Settlement | None  # The charges that must be checked against other workers' as they are stored.
     lease_claim: LeaseClaim | None
     is_empty: bool  # Whether nothing is lost if these changes are not stored.
 
@@ -114,12 +119,15 @@ class Core:
         self._ledger = ledger = Ledger()
         self._encoder, self._schedule = FeatureEncoder(), FitSchedule(window_ms)
 
-        self._join = join = Join(time, catalog, counts, is_first_delivery, self._is_worker)
+        self._join = join = Join(
+            time, catalog, ledger, options.invalid_click_factor, counts, is_first_delivery, self._is_worker
+        )
         self._requests = RequestCounter(counts, time, self._is_worker)
         self._predictor = predictor = Predictor(catalog, ledger, join.delays, time)
         self._learner = learner = Learner(policy, join, catalog, ledger, predictor, self._schedule.count_feedback)
         self._tracker = TrackerWatch(time, join, ledger)
-        join.add_sinks(Billing(catalog, ledger, counts, calendar), learner)
+        self._cap = BudgetCap(catalog, ledger, self._is_worker)
+        join.add_sinks(Billing(catalog, ledger, self._cap, counts, calendar), learner)
         # With no floor, a pause could last for ever on one dead ad. Only a worker has an alarm to say so.
         if watches_tracker and (options.floor or self._is_worker):
             join.add_sinks(self._tracker)  # It comes after the learner, since it may restate an outage's last clicks.
@@ -129,13 +137,21 @@ class Core:
 
         self._selector = selector = Selector(catalog, ledger, learner, self._schedule, options.floor, options.seed)
         self._traffic, self._frequency_log = Traffic(ledger, calendar), FrequencyLog(catalog, self._is_worker)
-        pacing = Pacing(self._traffic)
-        self._budgets = BudgetController(
-            self._rules, ledger, pacing, time, join.delays, calendar, counts, needs_lease=self._is_worker
+        self._budgets = budgets = BudgetController(
+            self._rules,
+            catalog,
+            ledger,
+            self._traffic,
+            predictor,
+            time,
+            join,
+            calendar,
+            counts,
+            needs_lease=self._is_worker,
         )
-        self._limits = LimitEnforcer(selector, catalog, self._budgets, self._frequency_log, time, counts)
+        self._limits = LimitEnforcer(selector, catalog, budgets, self._frequency_log, predictor, time, counts)
         self._retention = Retention(time, catalog, ledger, join.impressions, self._frequency_log)
-        self._metrics = Metrics(time, catalog, ledger, join, learner, self._schedule, counts)
+        self._metrics = Metrics(time, catalog, ledger, join, learner, self._schedule, counts, budgets.goals_at_risk)
 
         # Every part that holds state, in the order of saving and loading. The names are part of the stored format.
         self._parts: dict[str, Stateful] = {
@@ -147,20 +163,26 @@ class Core:
             "selector": selector,
             "schedule": self._schedule,
             "learner": learner,
-            "predictor": self._predictor,
+            "predictor": predictor,
             "delays": join.delays,
+            "budget_cap": self._cap,
+            "click_filter": join.click_filter,
             "join": join,
             **{f"pending_{kind.name}s": pending for kind, pending in join.pending.items()},
             "requests": self._requests,
             "tracker": self._tracker,
             "frequency_log": self._frequency_log,
-            "pacing": pacing,
-            "budgets": self._budgets,
+            "pacing": budgets.pacing,
+            "goals": budgets.goals,
+            "surprise": budgets.surprise,
+            "budgets": budgets,
             "retention": self._retention,
         }
 
     def update_catalog(self, changes: Mapping[str, Ad | None]) -> None:
         """Add or replace ads by id. None removes the ad."""
+        if len(self._join.impressions):  # Their clicks may still be charged to a budget that is about to go.
+            self._cap.follow_catalog()
         self._catalog.remove([ad_id for ad_id, ad in changes.items() if ad is None])
         self._catalog.upsert([ad for ad in changes.values() if ad is not None])
 
@@ -305,7 +327,8 @@ class Core:
             rest |= nest(retention=self._retention.save(changes_only=True))
         claim, horizon = self._budgets.claim_lease(share, lease_times), self._time.horizon
         worker_state = storage.to_bytes(rest)
-        return Changes(evidence, ad_ids, counts, worker_state, segments, horizon, freed, claim, is_empty and not freed)
+        settlement, is_empty = self._cap.take_settlement(), is_empty and not freed
+        return Changes(evidence, ad_ids, counts, worker_state, segments, horizon, freed, settlement, claim, is_empty)
 
     def snapshot(self) -> bytes:
         """Return all state. An engine made from it goes on exactly as this one would have."""
@@ -432,16 +455,23 @@ class Core:
 
     def _open(self, requests: Requests, features: Ragged, decisions: DecisionRows) -> None:
         """Hand these decisions, which all have an ad, to the join."""
-        key, time, shard = requests.key, requests.time, requests.shard
+        key, time, shard, user = requests.key, requests.time, requests.shard, requests.user
         if len(rows := decisions.request) != len(key):
-            key, time, shard, features = key[rows], time[rows], shard[rows], features.take(rows)
+            key, time, shard, user, features = key[rows], time[rows], shard[rows], user[rows], features.take(rows)
+        price = decisions.price if len(decisions.price) else np.zeros(len(rows), np.uint32)
+        rate = np.zeros(len(rows), np.uint8)
+        # The rate is kept even with no budget, since one may be set before the click comes.
+        if len(decisions.price) and np.count_nonzero(self._catalog.prices.per_click[price]):
+            rate = rate_codes(self._predictor.cautious_rates(decisions.ad, features))
         impressions = {
             "key": key,
             "time": time,
             "shard": shard,
             "slot": decisions.slot,
             "ad": decisions.ad,
-            "price": decisions.price if len(decisions.price) else np.zeros(len(rows), np.uint32),
+            "price": price,
+            "rate": rate,
+            "viewer": self._join.click_filter.number(user, decisions.ad, time),
             "propensity": decisions.propensity,
             "flags": self._first_flags.take(decisions.reason),
             "feature_count": features.lengths.astype(np.uint8),
@@ -477,7 +507,7 @@ class Core:
         self._requests.expire()
         self._frequency_log.expire_unsaved(self._time.horizon)
         self._ledger.prune()
-        forget_past_periods(self._ledger, self._time.certain)
+        forget_past_periods(self._ledger, self._time.certain, self._time.horizon)
 
     def _save(self, changes_only: bool) -> State:
         parts = {name: part for name, part in self._parts.items() if not changes_only or part.scope != "snapshot_only"}

@@ -1,7 +1,7 @@
 """The figures that users and monitors read. Working them out changes nothing in the engine."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Final
 
@@ -19,10 +19,10 @@ from stream_bandit.engine.outcomes.learning import Learner
 from stream_bandit.engine.select.schedule import FitSchedule
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
-from stream_bandit.evidence.ledger import IMPRESSIONS, SPEND
+from stream_bandit.evidence.ledger import IMPRESSIONS, OVERDELIVERY, SPEND
 
 _Z = 1.959964
-_MATCHED_CLICKS = ("clicks", "duplicate_clicks", "late_clicks", "mismatched_clicks")
+_MATCHED_CLICKS = ("clicks", "duplicate_clicks", "late_clicks", "mismatched_clicks", "invalid_clicks")
 _COUNTS = ("requests", "retries", "stale", "no_eligible_ad", *_MATCHED_CLICKS)
 
 
@@ -57,11 +57,11 @@ def lift(counts: Mapping[str, int], impressions: int) -> dict[str, float] | None
 
 
 def arm_rows(ad_ids: Sequence[str], books: Array, learned_clicks: Array, exposure: Array) -> list[dict[str, Any]]:
-    """Return a dict for each ad. `books` has its impressions, clicks and spend. The rate is from what was learned."""
+    """Return a dict for each ad. `books` has its row of the ledger's books. The rate is from what was learned."""
     impressions, clicks = books[:, :2].round().astype(np.int64).T
-    spend = (books[:, SPEND] // NANOS).astype(np.int64)
-    columns = (impressions, clicks, *rate_and_interval(learned_clicks, exposure), spend)
-    names = ("ad_id", "impressions", "clicks", "rate", "low", "high", "spend_micros")
+    money = (books[:, [SPEND, OVERDELIVERY]] // NANOS).astype(np.int64).T
+    columns = (impressions, clicks, *rate_and_interval(learned_clicks, exposure), *money)
+    names = ("ad_id", "impressions", "clicks", "rate", "low", "high", "spend_micros", "overdelivery_micros")
     return [dict(zip(names, row, strict=True)) for row in zip(ad_ids, *(c.tolist() for c in columns), strict=True)]
 
 
@@ -96,9 +96,10 @@ class Metrics:
         learner: Learner,
         schedule: FitSchedule,
         counts: Counter[str],
+        goals_at_risk: Callable[[], list[dict[str, Any]]],
     ) -> None:
         self._time, self._catalog, self._ledger, self._join = time, catalog, ledger, join
-        self._learner, self._schedule = learner, schedule
+        self._learner, self._schedule, self.goals_at_risk = learner, schedule, goals_at_risk
         self.ads: Mapping[str, Ad] = MappingProxyType(catalog.ads)
         self.counts: Mapping[str, int] = MappingProxyType(counts)  # A name that was never counted reads as 0.
         self.matched_events: Mapping[str, int] = MappingProxyType(join.matched)  # By kind, since this engine began.

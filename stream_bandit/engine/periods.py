@@ -105,9 +105,10 @@ class Series(NamedTuple):
         return ledger.get(f"{self.name}@{number}", self.width, keys)
 
 
-DAY_SPEND = Series("limits@day", 7, kept=3)
-HOUR_SPEND = Series("limits@hour", 7, kept=2, is_daily=False)
+DAY_SPEND = Series("limits@day", 10, kept=3)
+HOUR_SPEND = Series("limits@hour", 10, kept=2, is_daily=False)
 TRAFFIC = Series("traffic@day", 48, kept=8)
+WINS = Series("traffic@wins", 2, kept=4)
 
 
 class _Period(NamedTuple):
@@ -119,7 +120,7 @@ class _Period(NamedTuple):
 @lru_cache(maxsize=4096)
 def _period_of(tally_name: str) -> _Period | None:
     prefix, _, suffix = tally_name.rpartition("@")
-    for series in (DAY_SPEND, HOUR_SPEND, TRAFFIC):
+    for series in (DAY_SPEND, HOUR_SPEND, TRAFFIC, WINS):
         if prefix == series.name:
             number = int(suffix)
             start, length = ((number - _FIRST_DAY) * DAY_MS, DAY_MS) if series.is_daily else (number, HOUR_MS)
@@ -127,14 +128,18 @@ def _period_of(tally_name: str) -> _Period | None:
     return None
 
 
-def forget_past_periods(ledger: Ledger, now: int) -> None:
-    """Drop the tallies of old periods. Enough later ones must exist too, so that a leap of time alone drops none."""
+def forget_past_periods(ledger: Ledger, now: int, horizon: int) -> None:
+    """Drop the tallies of old periods. Enough later ones must exist too, so that a leap of time alone drops none.
+
+    A day's spend also stays while any of its impressions is after the horizon, since those can still be charged.
+    """
     periods = sorted(filter(None, map(_period_of, ledger.names)))
     if not periods or periods[0].expiry > now:
         return
     left = Counter(period.series for period in periods)
     for expiry, number, series in periods:
-        if expiry <= now and left[series] > series.kept:
+        is_settled = series is not DAY_SPEND or expiry - (series.kept - 1) * DAY_MS <= horizon
+        if expiry <= now and is_settled and left[series] > series.kept:
             left[series] -= 1
             ledger.drop(f"{series.name}@{number}")
             if series is DAY_SPEND:

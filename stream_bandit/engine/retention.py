@@ -14,8 +14,8 @@ from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.event_time import EventTime
 from stream_bandit.engine.join.impressions import OpenImpressions
-from stream_bandit.engine.outcomes.billing import ACCOUNTS
-from stream_bandit.engine.periods import DAY_MS, DAY_SPEND
+from stream_bandit.engine.outcomes.accounts import ACCOUNTS, WIDTH
+from stream_bandit.engine.periods import DAY_MS
 from stream_bandit.engine.rules.frequency_log import FrequencyLog
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import Ledger
@@ -54,7 +54,7 @@ class Retention:
         Call this before `compact_catalog`, while the catalog still knows of every ad that it held during the day.
         """
         ledger, change, catalog = self._ledger, Ledger(), self._catalog
-        tallies = {"ads": ledger.ads, "books": ledger.books, ACCOUNTS: ledger.tally(ACCOUNTS, DAY_SPEND.width)}
+        tallies = {"ads": ledger.ads, "books": ledger.books, ACCOUNTS: ledger.tally(ACCOUNTS, WIDTH)}
         absence = ledger.tally(_DAYS_ABSENT, 1)
         keys = np.unique(np.concatenate([tally.keys for tally in (*tallies.values(), absence)]))
         is_absent = KeyIndex(np.append(catalog.index.keys, catalog.prices.campaign)).find(keys) < 0

@@ -17,6 +17,7 @@ from stream_bandit.columns.hashing import mix
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.engine.catalog.catalog import Numbering
+from stream_bandit.engine.join.impressions import OPTIONAL_COLUMNS
 from stream_bandit.engine.state import State, Table, take_rows
 from stream_bandit.engine.upgrade import from_version_2
 from stream_bandit.errors import DamagedState
@@ -145,10 +146,9 @@ def _in_large_batches(table: Table) -> Iterator[Arrays]:
 
 
 def _with_all_columns(batches: list[Arrays]) -> list[Arrays]:
-    """Fill in the "price" column, which a segment leaves out if all its impressions are free."""
-    if not any("price" in batch for batch in batches):
-        return batches
-    return [batch if "price" in batch else {**batch, "price": np.zeros_like(batch["key"])} for batch in batches]
+    """Fill in the optional columns, which a segment leaves out if they are all 0."""
+    given = {name: batch[name].dtype for batch in batches for name in OPTIONAL_COLUMNS if name in batch}
+    return [{name: np.zeros(len(batch["key"]), dtype) for name, dtype in given.items()} | batch for batch in batches]
 
 
 def _split(batch: Arrays, shards: Collection[int], now: int) -> Iterator[tuple[int, bool, Array]]:
@@ -163,9 +163,10 @@ def _split(batch: Arrays, shards: Collection[int], now: int) -> Iterator[tuple[i
 def _pack_segment(batches: dict[str, Arrays], numbering: Numbering) -> bytes:
     state: State = {}
     for path, batch in batches.items():
-        if "price" in batch and batch["price"].any():
+        for name in OPTIONAL_COLUMNS.keys() & batch.keys():
+            if not batch[name].any():
+                del batch[name]
+        if "price" in batch:
             state |= nest(catalog=numbering.save_prices(np.unique(batch["price"])))
-        else:
-            batch.pop("price", None)
         state[path] = Table([numbering.to_keys(batch)])
     return to_bytes(state)

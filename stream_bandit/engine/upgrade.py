@@ -90,7 +90,6 @@ def _snapshot(arrays: Arrays, notes: dict[str, Any]) -> State:
             ledger=section(arrays, "ledger"),
             counts=notes["counts"],
             selector={"rng": notes["rng"], **nest(model=section(arrays, "model") if notes["model_is_current"] else {})},
-            budgets=section(arrays, "allowance"),
             pending_clicks=section(arrays, "held"),
             pending_renders=section(arrays, "held_renders"),
         ),

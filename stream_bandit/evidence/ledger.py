@@ -11,7 +11,7 @@ from stream_bandit.columns.kernel import Array, Arrays, kernel, resized
 from stream_bandit.columns.key_index import KeyIndex
 
 TRIES, CLICKS, EXPOSURE = range(3)  # The columns of the `ads` and `context` tallies.
-IMPRESSIONS, SPEND = 0, 2  # With CLICKS, these are the columns of the `books` tally.
+IMPRESSIONS, SPEND, OVERDELIVERY = 0, 2, 3  # With CLICKS, these are the columns of the `books` tally.
 AD_HALF = np.uint64(0xFFFFFFFF00000000)  # In a learned tally, this half of each key names the ad.
 
 FREED_TOTALS = "books@freed"  # One row: the `ads` columns summed over all freed ads, and then their number.
@@ -90,9 +90,17 @@ class Tally:
     def merge(self, keys: Array, sums: Array, shared: bool) -> None:
         """Add whole rows, one for each distinct key. Shared rows are left out of `take_changes`."""
         rows = self.rows(keys)
-        self._sums[rows] += sums
+        self._sums[rows, : sums.shape[1]] += sums
         if shared:
-            self._shared[rows] += sums
+            self._shared[rows, : sums.shape[1]] += sums
+
+    def widen(self, width: int) -> None:
+        """Add columns of zeros, if there are fewer than this."""
+        if (more := width - self._sums.shape[1]) > 0:
+            self._sums, self._shared = (np.pad(sums, ((0, 0), (0, more))) for sums in (self._sums, self._shared))
+
+    def save(self) -> Arrays:
+        return {"keys": self.keys, "sums": self.sums}
 
     def unshared(self, keys: Array) -> Array:
         """Return the part of each key's sums that `take_changes` has yet to hand over."""
@@ -129,21 +137,22 @@ class Ledger:
         self._tallies: dict[str, Tally] = {}
         self.ads = self.tally("ads", 3)  # What was learned about each ad.
         self.context = self.tally("context", 3)  # The same for each ad under each feature.
-        self.books = self.tally("books", 3)  # What each ad delivered and cost.
+        self.books = self.tally("books", 4)  # What each ad delivered and cost.
 
     @property
     def names(self) -> Collection[str]:
         return self._tallies.keys()
 
     def tally(self, name: str, width: int) -> Tally:
-        """Return the tally of this name, creating it if need be. A name's width can never change."""
+        """Return the tally of this name, creating it if need be. One stored with fewer columns gains the rest."""
         if name not in self._tallies:
             self._tallies[name] = Tally(width)
+        self._tallies[name].widen(width)
         return self._tallies[name]
 
     def get(self, name: str, width: int, keys: Array) -> Array:
         """As `Tally.get`, but without creating a tally that does not exist."""
-        return self._tallies[name].get(keys) if name in self._tallies else np.zeros((*keys.shape, width))
+        return self.tally(name, width).get(keys) if name in self._tallies else np.zeros((*keys.shape, width))
 
     def lifetime_totals(self) -> tuple[int, Array]:
         """Return how many ads were ever tried, and their TRIES, CLICKS and EXPOSURE. Freed ads are included."""
@@ -185,7 +194,7 @@ class Ledger:
         """Return each tally's "keys" and "sums": all of them, or what was observed here since the last such call."""
         if changes_only:
             return nest(**{name: tally.take_changes() for name, tally in self._tallies.items()})
-        return nest(**{name: {"keys": tally.keys, "sums": tally.sums} for name, tally in self._tallies.items()})
+        return nest(**{name: tally.save() for name, tally in self._tallies.items()})
 
     def load(self, state: Arrays) -> None:
         self.merge(state, shared=False)

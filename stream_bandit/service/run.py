@@ -19,6 +19,7 @@ from stream_bandit.service.worker import Worker
 from stream_bandit.settings import Settings
 from stream_bandit.store import Store
 
+_TRIAL_TIMES = range(1_750_000_000_000, 1_750_000_600_000, 200_000)  # In this long, a goal becomes overdue.
 _PLAIN_AD = {"features": {"kind": "a"}}
 _RULED_AD = {
     "targeting": {"round": ["0", "1", "2"]},
@@ -31,6 +32,8 @@ _RULED_AD = {
     "frequency_scope": "advertiser",
     "advertiser_id": "acme",
     "schedule": ["mon-sun"],
+    "impression_goal": 10**6,
+    "ends_at": _TRIAL_TIMES[-1] + 1,
 }
 
 
@@ -62,7 +65,7 @@ def warm_up(settings: Settings, rules: bool = True) -> None:
     partitions_for("murmur2", pa.array([b"someone"]), 2)
     policy = settings.load_policy()
     try:
-        _exercise(policy, _PLAIN_AD)
+        _exercise(policy, _PLAIN_AD, user_id="someone")
         if rules:
             _exercise(policy, _RULED_AD, user_id="someone", numbers={"age": 1.0}, exclude=["c"])
     except Exception as error:
@@ -71,10 +74,10 @@ def warm_up(settings: Settings, rules: bool = True) -> None:
 
 
 def _exercise(policy: Policy, ad: dict[str, Any], **request: Any) -> None:
-    engine = Engine(policy, window_s=1, seed=0)
+    engine = Engine(policy, window_s=1, seed=0, renders=ad is _RULED_AD)
     engine.upsert_ads({**ad, "ad_id": ad_id} for ad_id in "abc")
-    for round_ in range(3):
+    for round_, time in enumerate(_TRIAL_TIMES):
         ids = [f"{round_}-{number}" for number in range(8)]
-        engine.observe_clicks(ids[:1], round_ * 2000)
-        engine.decide(ids, round_ * 2000, context={"round": str(round_)}, **request)
-        engine.observe_clicks(ids[1:], round_ * 2000)
+        engine.observe_clicks(ids[:1], time)
+        engine.decide(ids, time, context={"round": str(round_)}, **request)
+        engine.observe_clicks(ids[1:], time)

@@ -12,7 +12,7 @@ from stream_bandit import resources
 from stream_bandit.errors import InvalidInput, StreamBanditError
 from stream_bandit.store.tables import VERSION_TABLE, shards
 
-REVISION = "0004"
+REVISION = "0005"
 ROWS_PER_STATEMENT = 5000
 _DRIVERS = {"postgres": "postgresql+psycopg", "postgresql": "postgresql+psycopg", "sqlite": "sqlite"}
 # A dead server or network must show up as an error within seconds. The URL can override each of these.

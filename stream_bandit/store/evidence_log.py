@@ -20,6 +20,7 @@ CHANGES_PER_BASE = 64
 ROLLBACK = "rollback"  # The token of a rollback's change, and of the base that undoes it.
 WARM_START = "warm start"  # The token of a warm start's change.
 ARCHIVE = "archive"  # The token of a change that frees long-removed ads, or brings them back.
+OVERDELIVERY = "overdelivery"  # The token of a change that writes off what a checkpoint charged past a budget.
 _MINUTE, _HOUR = 60_000, 3_600_000
 # Each pair is an age, and the interval at which bases up to that age are kept.
 _RETENTION = ((2 * _HOUR, 5 * _MINUTE), (24 * _HOUR, _HOUR), (7 * 24 * _HOUR, 12 * _HOUR))
@@ -114,10 +115,10 @@ class EvidenceLog:
         self._connection.execute(evidence.delete().where(self._bases, evidence.c.seq == seq))
         self._insert(True, seq, ROLLBACK, time, contents)
 
-    def summed(self, seq: int, event_time: int) -> Arrays:
+    def summed(self, seq: int, horizon: int) -> Arrays:
         """Return the contents of a base at this number."""
         ledger = self.through(seq).total()
-        forget_past_periods(ledger, event_time)
+        forget_past_periods(ledger, horizon, horizon)
         ledger.drop_freed()
         return ledger.save()
 

@@ -11,11 +11,11 @@ from stream_bandit import engine
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.evidence import CLICKS, EXPOSURE, Ledger
-from stream_bandit.evidence.ledger import IMPRESSIONS, SPEND
+from stream_bandit.evidence.ledger import IMPRESSIONS, OVERDELIVERY, SPEND
 from stream_bandit.store.database import in_statements, upsert
 from stream_bandit.store.tables import ads, arms, deployments, rows_of, totals
 
-_ARM_SUMS = ("impressions", "clicks", "spend_nanos", "learned_clicks", "exposure")
+_ARM_SUMS = ("impressions", "clicks", "spend_nanos", "overdelivery_nanos", "learned_clicks", "exposure")
 _LABELS = ("name", "advertiser_id")
 
 
@@ -37,6 +37,7 @@ class ReadableRows:
                 "impressions": counts[part, IMPRESSIONS].tolist(),
                 "clicks": counts[part, CLICKS].tolist(),
                 "spend_nanos": books[part, SPEND].tolist(),
+                "overdelivery_nanos": books[part, OVERDELIVERY].tolist(),
                 "learned_clicks": learned[part, CLICKS].tolist(),
                 "exposure": learned[part, EXPOSURE].tolist(),
             }
@@ -89,7 +90,7 @@ class ReadableRows:
         sums = np.array([by_key.get(key, nothing) for key in keys_of(ad_ids).view(np.int64).tolist()], float)
         sums = sums.reshape(-1, len(_ARM_SUMS))
         labels, unlabelled = self._labels(), dict.fromkeys(_LABELS)
-        figures = engine.arm_rows(ad_ids, sums[:, :3], sums[:, 3], sums[:, 4])
+        figures = engine.arm_rows(ad_ids, sums[:, :4], sums[:, 4], sums[:, 5])
         return [{**row, **labels.get(row["ad_id"], unlabelled)} for row in figures]
 
     def _labels(self) -> dict[str, dict[str, str | None]]:

@@ -1,9 +1,9 @@
 """Stores one deployment's state in the database. An epoch on each shard fences out its former owners."""
 
 import time
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine import Changes, campaign_keys, lift
 from stream_bandit.store.archive import Archive
 from stream_bandit.store.database import Database, Fenced, Rewound, upsert
-from stream_bandit.store.evidence_log import WARM_START, EvidenceDelta, EvidenceLog, LogEntry
+from stream_bandit.store.evidence_log import OVERDELIVERY, WARM_START, EvidenceDelta, EvidenceLog, LogEntry
 from stream_bandit.store.history import History, RetainedState
 from stream_bandit.store.readable import ReadableRows
 from stream_bandit.store.tables import checkpoints, deployments, rows_of, segments, shards
@@ -134,10 +134,12 @@ class Store:
             # The segments are large, so they are written before taking the lock that other workers wait for.
             self._add_segments(connection, checkpoint)
             self._lock(connection)
-            EvidenceLog(connection, self._deployment).require(seen.evidence)
+            (log := EvidenceLog(connection, self._deployment)).require(seen.evidence)
+            unseen = cache(partial(log.since, seen.evidence, checkpoint.token))
             if not self._fence(connection, seen, checkpoint.token):
                 self._write(connection, checkpoint)
-            lease = self._lease(connection, checkpoint, seen, server)
+                self._settle(connection, checkpoint, unseen)
+            lease = self._lease(connection, checkpoint, seen, server, unseen)
         delta = self._evidence_since(seen, checkpoint.token)
         if delta.latest.seq:
             self._compact(checkpoint, delta.latest)
@@ -277,7 +279,21 @@ class Store:
             raise Fenced(f"Another worker has claimed shards {lost}.")
         return rows
 
-    def _lease(self, connection: sa.Connection, checkpoint: Checkpoint, seen: LastSeen, server: str) -> Arrays | None:
+    def _settle(self, connection: sa.Connection, checkpoint: Checkpoint, unseen: Callable[[], EvidenceDelta]) -> None:
+        """Write off what the checkpoint charged past a budget, now that every other worker's charges are known."""
+        settlement = checkpoint.changes.settlement
+        if settlement and (change := settlement.overdelivery(unseen().parts, unseen().complete)):
+            EvidenceLog(connection, self._deployment).append(OVERDELIVERY, checkpoint.time, change)
+            ReadableRows(connection, self._deployment).add_to_arms(change, {})
+
+    def _lease(
+        self,
+        connection: sa.Connection,
+        checkpoint: Checkpoint,
+        seen: LastSeen,
+        server: str,
+        unseen: Callable[[], EvidenceDelta],
+    ) -> Arrays | None:
         """Grant the checkpoint its lease, once. A dead worker's lease ends when its last shard is checkpointed again.
 
         A lease is stamped with the server that its worker knew. Under any other server it may not be that worker's
@@ -295,8 +311,7 @@ class Store:
         others = {token_of.get(shard) for shard in {*token_of, *range(checkpoint.shard_count)}} - {checkpoint.token}
         if seen.server != server:
             others.add(None)  # This worker's own shards may have had an owner whose claim was lost.
-        delta = EvidenceLog(connection, self._deployment).since(seen.evidence, checkpoint.token)
-        lease = claim.grant(delta.parts, delta.complete, [known.get(token, {}) for token in others])
+        lease = claim.grant(unseen().parts, unseen().complete, [known.get(token, {}) for token in others])
         own = checkpoints.update().where(self._ours(checkpoints), checkpoints.c.token == checkpoint.token)
         connection.execute(own.values(lease=pack(lease, {"server": seen.server})))
         return lease

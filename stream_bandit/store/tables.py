@@ -86,4 +86,5 @@ arms = _table(
     Column("learned_clicks", Double, nullable=False),
     Column("exposure", Double, nullable=False),
     Column("spend_nanos", Double, nullable=False, server_default="0"),
+    Column("overdelivery_nanos", Double, nullable=False, server_default="0"),
 )

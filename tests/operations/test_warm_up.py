@@ -26,6 +26,10 @@ def serve_after_warming_up():
     shared_cap = {"frequency_cap": 2, "frequency_window_s": 60, "frequency_scope": "advertiser"}
     site.put_ad("c", advertiser_id="x", schedule=["mon-sun"], targeting_not={"topic": ["crime"]}, **shared_cap)
     site.play(5, tags={"topic": ["golf", "cars"]}, user_id="someone", candidates=["c"])
+    site.put_ad("d", impression_goal=10**6, ends_at=site.clock.now_ms() + 3_600_000)
+    site.play(5, user_id="someone")
+    site.clock.elapsed += 400_000
+    site.play(5, user_id="someone")
     assert site.clicks
     assert not (late := compiled() - warm), late
 

@@ -27,6 +27,7 @@ def random_ad(luck, ad_id, paced, capped):
         },
         "start": {"starts_at": MIDNIGHT - luck.randint(1, 60) * MINUTE},
         "end": {"ends_at": MIDNIGHT + luck.randint(1, 60) * MINUTE},
+        "priority": {"priority": luck.randint(-1, 1)},
         "most": {"max_impressions": luck.randint(0, 60)},
         "cap": {"frequency_cap": luck.randint(1, 3), "frequency_window_s": luck.choice([300, 3000])} if capped else {},
     }
@@ -41,6 +42,8 @@ def random_ad(luck, ad_id, paced, capped):
         for budget in ("total_budget_micros", "daily_budget_micros")[: 1 + paced]:
             if luck.random() < 0.5:
                 ad[budget] = luck.randint(0, 150)
+    if paced and "ends_at" in ad and luck.random() < 0.5:
+        ad["impression_goal"] = luck.randint(1, 60)
     return ad
 
 
@@ -90,6 +93,8 @@ def test_every_eligible_ad_competes_with_its_true_propensity(seed, capped):
     ads = [random_ad(luck, ad_id, paced=False, capped=capped) for ad_id in ad_ids]
     if capped:  # A user's later request may be decided after other users', which only a shared limit could show.
         ads = [{k: v for k, v in ad.items() if k not in ("max_impressions", "total_budget_micros")} for ad in ads]
+    else:  # A total budget with an end would be paced.
+        ads = [{k: v for k, v in ad.items() if k != "ends_at"} for ad in ads]
     engine, referee = engine_of(*ads, policy="random"), Referee(ads)
 
     for batch in random_batches(luck, ad_ids, in_order=True):

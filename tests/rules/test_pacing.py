@@ -7,6 +7,7 @@ from benchmarks.rules.market import traffic_share
 from stream_bandit import Engine
 from tests.engine.helpers import ids
 from tests.rules.helpers import DAY, HOUR, MIDNIGHT, MINUTE, cpc, cpm, engine_of, served
+from tests.rules.site import Site
 
 HOURS = np.arange(24) * HOUR
 TRAFFIC = traffic_share(HOURS, HOURS + HOUR)
@@ -152,3 +153,54 @@ def test_burst_of_wrong_clocks_does_not_renew_or_close_a_days_budget():
         engine.decide(ids(300, f"wild{batch}-"), evening + 400 * DAY + batch * 1000)
 
     assert served(engine.decide(ids(30, "later"), evening + 1000))["A"] == 20
+
+
+def spend_by_day(site, days, serve):
+    spent = [0]
+    for now in range(0, days * DAY, 5 * MINUTE):
+        serve(now)
+        if (now + 5 * MINUTE) % DAY == 0:
+            spent.append(site.arm("A")["spend_micros"])
+            site.restart()
+    return np.diff(spent)
+
+
+def test_budget_follows_an_audience_that_sleeps():
+    site = Site(cpm("A", 1000, daily_budget_micros=2800, targeting={"geo": ["de"]}), {"ad_id": "house"})
+
+    days = spend_by_day(
+        site, 2, lambda now: site.serve(now, 150, context=site.geos(150, 0.4 * (now % DAY < 14 * HOUR)))
+    )
+
+    assert days[0] > 0.68 * 2800
+    assert days[1] > 0.97 * 2800
+    assert site.hourly("A", 48)[24:38] == pytest.approx([200] * 14, rel=0.15)
+
+
+def test_budget_is_spent_in_the_hours_when_it_can_win():
+    site = Site(cpm("A", 1000, daily_budget_micros=2400), cpm("rival", 9000, schedule=["12:00-24:00"]))
+
+    days = spend_by_day(site, 2, lambda now: site.serve(now, 60))
+
+    assert days[1] > 0.97 * 2400
+
+
+def test_audience_that_moves_is_followed_on_the_same_day():
+    site = Site(cpm("A", 1000, daily_budget_micros=1200, targeting={"geo": ["de"]}), {"ad_id": "house"})
+
+    def serve(now):
+        is_awake = (now % DAY < 12 * HOUR) == (now >= DAY)
+        site.serve(now, 100, context=site.geos(100, 0.4 * is_awake))
+
+    spend_by_day(site, 2, serve)
+
+    assert site.hourly("A", 48)[24:36].sum() > 0.35 * 1200
+
+
+def test_total_budget_is_spread_over_its_flight():
+    site = Site(cpc("A", 10, total_budget_micros=9000, ends_at=MIDNIGHT + 3 * DAY), {"ad_id": "house"})
+
+    days = spend_by_day(site, 3, lambda now: site.serve(now, 80, 0.1))
+
+    assert days == pytest.approx([3000] * 3, rel=0.06)
+    assert days.sum() > 0.99 * 9000

@@ -4,7 +4,8 @@ import pytest
 
 from stream_bandit import Engine, InvalidInput
 from tests.engine.helpers import books, ids
-from tests.rules.helpers import HOUR, MIDNIGHT, cpc, cpm, engine_of, figures, served
+from tests.rules.helpers import HOUR, MIDNIGHT, MINUTE, cpc, cpm, engine_of, figures, served
+from tests.rules.site import Site
 
 
 @pytest.mark.parametrize("order", sorted(set(permutations(["decide", "render", "render", "click"]))))
@@ -51,3 +52,37 @@ def test_decision_holds_its_place_under_a_limit_until_it_can_no_longer_render(li
 def test_renders_are_refused_unless_switched_on():
     with pytest.raises(InvalidInput, match="renders=True"):
         engine_of().observe_renders(["r1"], MIDNIGHT)
+
+
+@pytest.mark.parametrize(("most", "per_step"), [(2000, 100), (20, 1)])
+@pytest.mark.parametrize("working_minutes", [0, 5])
+def test_limit_holds_when_renders_stop(working_minutes, most, per_step):
+    site = Site(cpm("A", 1000, max_impressions=most), {"ad_id": "house"}, renders=True, window_s=600)
+    for now in range(0, 3 * HOUR, MINUTE):
+        names, _ = site.serve(now, per_step, 0.05)
+        if now < working_minutes * MINUTE:
+            site.engine.observe_renders(names, MIDNIGHT + now + 1000)
+        if now % HOUR == 0:
+            site.restart()
+
+    assert site.hourly("A", 3).sum() == most
+
+
+def test_places_are_given_back_again_once_renders_return():
+    site = Site(cpm("A", 1000, max_impressions=3000), {"ad_id": "house"}, renders=True, window_s=600)
+    for now in range(0, 3 * HOUR, MINUTE):
+        names, _ = site.serve(now, 100)
+        if now >= 10 * MINUTE:
+            site.engine.observe_renders(names[::2], MIDNIGHT + now + 1000)
+
+    assert site.arm("A")["impressions"] == pytest.approx(2000, abs=2)
+
+
+def test_goal_is_not_overserved_while_renders_are_stopped():
+    site = Site(cpm("A", 1000, impression_goal=1200, ends_at=MIDNIGHT + 2 * HOUR), cpm("B", 9000), renders=True)
+    for now in range(0, 2 * HOUR, MINUTE):
+        names, _ = site.serve(now, 100)
+        if now < 30 * MINUTE:
+            site.engine.observe_renders(names, MIDNIGHT + now + 1000)
+
+    assert site.hourly("A", 2).sum() == pytest.approx(1200, rel=0.01)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import stream_bandit
-from benchmarks.rules.day import big_budgets, play
+from benchmarks.rules.day import big_budgets, check_books, play
 from benchmarks.rules.market import HOUR, MIDNIGHT, Market
 from benchmarks.rules.servers import Workers
 from tests.rules.helpers import cpc, cpm
@@ -180,12 +180,12 @@ def test_market_keeps_every_rule_across_midnight_and_crashes():
     market = Market(seed=1, daily_requests=100_000, start=start)
     workers = Workers(market.ads, 1, start, crash_every_ms=HOUR // 2)
 
-    by_hour, by_ad = play(market, workers, start, start + 4 * HOUR, tick_ms=120_000)
+    result = play(market, workers, start, start + 4 * HOUR, tick_ms=120_000)
 
     assert workers.crashes > 2
-    assert stored(workers.deployment, "spend_micros") == pytest.approx({a: by_ad[a] for a in market.rates}, abs=1)
+    check_books(result, workers.deployment.store.status())
     for account, budget in big_budgets(market, "daily_budget_micros").items():
-        assert by_hour[account][2] + by_hour[account][3] < budget / 5
+        assert result.spend[account][2] + result.spend[account][3] < budget / 5
 
 
 @pytest.mark.parametrize("before", [{}, {"max_impressions": 1000}])

@@ -1,5 +1,6 @@
 """Joins the decisions topic to the clicks topic in event time, by the engine's own rules."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
@@ -76,11 +77,19 @@ class _Rewards:
 
 
 def rewards_of(
-    impressions: Iterable[pa.RecordBatch], clicks: ExternalSort, window_s: float
+    impressions: Iterable[pa.RecordBatch],
+    clicks: ExternalSort,
+    window_s: float,
+    invalid_click_factor: float = 0,
+    counts: Counter[str] | None = None,
 ) -> Iterator[pa.RecordBatch]:
-    """Yield a row for each clicked impression: its `time`, its identity as `order`, and its `click_time`."""
+    """Yield a row for each clicked impression: its `time`, its identity as `order`, and its `click_time`.
+
+    The engine's counts, such as "invalid_clicks", are added to `counts` at the end.
+    """
     cursor, rewards = Cursor(clicks), _Rewards()
-    core = Core(Options(policy="random", window_s=window_s, floor=0), sinks=[rewards], watches_tracker=False)
+    options = Options(policy="random", window_s=window_s, floor=0, invalid_click_factor=invalid_click_factor)
+    core = Core(options, sinks=[rewards], watches_tracker=False)
     core.advance(Watermarks(BEFORE_TIME))
 
     def observe(before: int) -> Iterator[pa.RecordBatch]:
@@ -91,7 +100,7 @@ def rewards_of(
             yield from rewards.take()
 
     for block in impressions:
-        requests = requests_from(block["request_id"], block["time"])
+        requests = requests_from(block["request_id"], block["time"], block["placement"], block["user_id"])
         requests.shard = _shards(block)
         reasons = np.full(len(block), Reason.policy.value, np.int8)
         core.replay(requests, DecisionRows.logged(block["ad_id"], np.zeros(len(block)), reasons))
@@ -100,6 +109,8 @@ def rewards_of(
         core.advance(Watermarks(int(requests.time[-1])))
         core.fit()  # This also forgets the impressions whose window has closed.
     yield from observe(NEVER)
+    if counts is not None:
+        counts.update(core.metrics().counts)
 
 
 def joined(impressions: Iterable[pa.RecordBatch], rewards: ExternalSort) -> Iterator[pa.RecordBatch]:

@@ -220,7 +220,10 @@ def open_topics(
                 progress("Joining", census.all, decisions.rows)
                 yield block
 
-        rewards = ExternalSort(Path(folder, "rewards"), rewards_of(counted(), clicks, settings.window_s))
+        outcomes: Counter[str] = Counter()
+        credited = rewards_of(counted(), clicks, settings.window_s, settings.invalid_click_factor, outcomes)
+        rewards = ExternalSort(Path(folder, "rewards"), credited)
+        topics.notes["Invalid clicks, which count as no click: {}."] = outcomes["invalid_clicks"]
 
         def blocks() -> Iterator[pa.RecordBatch]:
             for block in joined(impressions(), rewards):

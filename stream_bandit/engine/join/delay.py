@@ -98,6 +98,10 @@ class DelayCurve:
         scale: Array = 1 + skew / 2 * ((tries - exposure) / np.maximum(exposure, 1)).clip(0, 1)
         return scale
 
+    @property
+    def is_known(self) -> bool:
+        return bool(len(self._sample["shown"]))
+
     def maturity(self, watermark: int) -> float:
         """Return the share of the window that the oldest clicked impression has lived. Longer delays are unknown."""
         if not len(shown := self._sample["shown"]):

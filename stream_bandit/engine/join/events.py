@@ -31,10 +31,11 @@ class EventKind:
     # Whether the totals count each event as accepted, duplicate, late or mismatched. Workers then check its receipt,
     # so that an event which Kafka delivers again is not counted again.
     has_totals: bool = False
+    is_filtered: bool = False  # Whether the click filter judges it. An invalid one has no outcome.
 
 
 RENDER = EventKind("render", RENDERED, OutcomeKind.SHOWN)
-CLICK = EventKind("click", CLICKED, OutcomeKind.CLICKED, implies=RENDER, has_totals=True)
+CLICK = EventKind("click", CLICKED, OutcomeKind.CLICKED, implies=RENDER, has_totals=True, is_filtered=True)
 EVENT_KINDS = (RENDER, CLICK)  # Each stands after the kind that it implies.
 
 
@@ -65,7 +66,8 @@ class Outcomes(NamedTuple):
 class OutcomeSink(Protocol):
     kinds: ClassVar[tuple[OutcomeKind, ...]]  # The kinds of outcome that it reads.
     # When an outage of the click tracker is found, the join takes back the outcomes of its impressions, and gives them
-    # again if it was mistaken. A sink that learns wants these corrections. A sink that counts or bills does not.
+    # again if it was mistaken. It also takes back an impression that has an invalid click. A sink that learns wants
+    # these corrections. A sink that counts or bills does not.
     takes_corrections: ClassVar[bool]
 
     def apply(self, outcomes: Outcomes) -> None:

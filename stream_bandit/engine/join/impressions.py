@@ -14,6 +14,8 @@ from stream_bandit.errors import InvalidInput
 
 # An impression only ever gains flags. One that needs no render has RENDERED from the start.
 CLICKED, AWAITS_RENDER, RENDERED, BY_FLOOR = 1, 2, 4, 128
+RENDER_LOST = 8  # Its render was due while the tracker was silent, so it may have been displayed.
+INVALID = 16  # It had an invalid click, and so is not learned from.
 RETRY_MS = 60_000  # A request with the same id within this time is a retry.
 # A batch of impressions has these columns, and "features", which holds all rows' features end to end.
 COLUMNS = {
@@ -22,17 +24,28 @@ COLUMNS = {
     "shard": np.int16,
     "slot": np.uint8,
     "ad": np.int32,
-    "price": np.uint32,  # A batch may leave this out if all its impressions are free.
+    "price": np.uint32,
+    "rate": np.uint8,  # The click rate that was predicted for it, as a place in RATE_OF_CODE.
+    "viewer": np.uint64,  # From `ClickFilter.number`.
     "propensity": np.float64,
     "flags": np.uint8,
     "feature_count": np.uint8,
 }
+OPTIONAL_COLUMNS = {"price": 0, "rate": 0, "viewer": 0}  # A batch may leave out one of these that is all 0.
+_CODES_PER_HALVING = 12
+RATE_OF_CODE = 0.5 ** (np.arange(256) / _CODES_PER_HALVING)
 # An impression's exposure rises through these levels as it ages, so it is visited a fixed number of times.
 # They are binary fractions, so sums of them are exact and a settled impression counts exactly 1.
 LEVELS = np.array([1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64]) / 64
 STEPS = np.diff(LEVELS, prepend=0.0)
 _BLOCK = 256  # The earliest and latest time is kept for each block of so many rows.
 _Chains = tuple[Array, Array, Array, int]
+
+
+def rate_codes(rates: Array) -> Array:
+    """Return the nearest place in RATE_OF_CODE for each rate."""
+    codes: Array = (0.5 - np.log2(rates) * _CODES_PER_HALVING).clip(0, 255).astype(np.uint8)
+    return codes
 
 
 def exposure_at(times: Array, cutoffs: Array) -> Array:
@@ -171,6 +184,7 @@ class OpenImpressions:
 
     def __init__(self) -> None:
         self.uses_renders = False  # Whether any impression has had to wait for a render.
+        self.has_invalid = False  # Whether any has had an invalid click.
         self._clear()
 
     def _clear(self) -> None:
@@ -206,7 +220,7 @@ class OpenImpressions:
 
     def append(self, batch: Arrays) -> int:
         """Add a batch of impressions, and return its earliest time."""
-        rows, blocks, columns = self._rows, self._blocks, {"price": 0, **batch}
+        rows, blocks, columns = self._rows, self._blocks, OPTIONAL_COLUMNS | batch
         first, feature = len(rows), self._features.dropped + len(self._features)
         self._features.append(len(batch["features"]), {"feature": columns.pop("features")})
         rows.append(len(batch["key"]), columns)
@@ -216,6 +230,7 @@ class OpenImpressions:
         indexed = rows["time"], rows["flags"], rows["feature_count"], rows["first_feature"]
         earliest, flags = _index_blocks(indexed, blocks["earliest"], blocks["latest"], offset, first, feature)
         self.uses_renders |= bool(flags & AWAITS_RENDER)
+        self.has_invalid |= bool(flags & INVALID)
         return earliest
 
     def describe(self, rows: Array, ad_keys: Array) -> tuple[Array, Array, Array, Ragged]:

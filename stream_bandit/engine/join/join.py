@@ -13,12 +13,15 @@ from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.engine.batches import Events
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.event_time import BEFORE_TIME, EventTime
+from stream_bandit.engine.join import renders
+from stream_bandit.engine.join.click_filter import ClickFilter
 from stream_bandit.engine.join.delay import DelayCurve
-from stream_bandit.engine.join.events import EVENT_KINDS, EventKind, OutcomeKind, Outcomes, OutcomeSink
+from stream_bandit.engine.join.events import EVENT_KINDS, RENDER, EventKind, OutcomeKind, Outcomes, OutcomeSink
 from stream_bandit.engine.join.gaps import Gaps, inside
-from stream_bandit.engine.join.impressions import LEVELS, RENDERED, OpenImpressions, exposure_at
+from stream_bandit.engine.join.impressions import INVALID, LEVELS, RENDER_LOST, RENDERED, OpenImpressions, exposure_at
 from stream_bandit.engine.join.pending import PendingEvents
 from stream_bandit.engine.state import State, Table, UnsavedRows, take_rows
+from stream_bandit.evidence import Ledger
 
 # Given events' receipts and their impressions' shards, this returns which of them that shard has not counted before.
 IsFirstDelivery: TypeAlias = Callable[[EventKind, Array, Array], Array]
@@ -30,12 +33,21 @@ _NO_CUTOFFS = np.full(len(LEVELS) + 1, BEFORE_TIME)
 
 @kernel
 def _classify(
-    rows: Array, reported: Array, is_new: Array, is_timely: Array, ads: Array, ad_keys: Array, flags: Array, flag: int
+    rows: Array,
+    reported: Array,
+    is_new: Array,
+    is_timely: Array,
+    ads: Array,
+    ad_keys: Array,
+    flags: Array,
+    bits: tuple[int, int],
 ) -> tuple[Array, int, int, int]:
     """Return the first good event for each impression without the flag, and the mismatched, late and repeat counts.
 
-    `reported` has the key of the ad that each event names, if it names one.
+    `reported` has the key of the ad that each event names, if it names one. `bits` are that flag, and the one that
+    an impression has instead if such an event was invalid.
     """
+    flag, rejected = bits
     accepted = np.empty(len(rows), np.int64)
     count = mismatched = late = repeated = 0
     for at in range(len(rows)):
@@ -45,7 +57,7 @@ def _classify(
             mismatched += 1
         elif not is_timely[at]:
             late += 1
-        elif flags[rows[at]] & flag:
+        elif flags[rows[at]] & (flag | rejected):
             repeated += 1
         else:
             flags[rows[at]] |= flag  # This is undone below. It only reveals a repeat within this call.
@@ -63,6 +75,8 @@ class Join:
         self,
         time: EventTime,
         catalog: Catalog,
+        ledger: Ledger,
+        invalid_click_factor: float,
         counts: Counter[str],
         is_first_delivery: IsFirstDelivery | None,
         takes_checkpoints: bool,
@@ -70,6 +84,7 @@ class Join:
         self.impressions = OpenImpressions()
         self.pending = {kind: PendingEvents() for kind in EVENT_KINDS}
         self.delays = DelayCurve(time.window_ms, catalog)
+        self.click_filter = ClickFilter(invalid_click_factor, self.impressions, self.delays, catalog, ledger)
         self.gaps = Gaps()
         self._sinks: dict[OutcomeKind, list[OutcomeSink]] = {kind: [] for kind in OutcomeKind}
         self.add_sinks(self.delays)
@@ -166,6 +181,8 @@ class Join:
                 batch = take_rows(batch, np.flatnonzero(batch["time"] >= horizon))
             first = len(self.impressions)
             self.impressions.append(batch)
+            if handover:
+                self.click_filter.recall(first)
             self._correct(outages, cutoffs, first)
             self._age(cutoffs, self._cutoffs, first)
 
@@ -187,13 +204,25 @@ class Join:
             # A lapsed decision has given back what it reserved, so counting it now could overspend.
             is_timely &= table.has(RENDERED, rows) | (request_times > self._cutoffs[-1])
         accepted, mismatched, late, repeated = _classify(
-            rows, events["ad_key"], is_new, is_timely, table["ad"], self._catalog.index.keys, table["flags"], kind.flag
+            rows,
+            events["ad_key"],
+            is_new,
+            is_timely,
+            table["ad"],
+            self._catalog.index.keys,
+            table["flags"],
+            (kind.flag, INVALID * kind.is_filtered),
         )
         self.matched[kind.name] += len(accepted) + repeated
         if kind.has_totals:
             counts[f"mismatched_{kind.name}s"] += mismatched
             counts[f"late_{kind.name}s"] += late
             counts[f"duplicate_{kind.name}s"] += repeated
+        if kind.is_filtered and len(accepted):
+            is_invalid = self.click_filter.are_invalid(rows[accepted], events["time"][accepted])
+            if np.count_nonzero(is_invalid):
+                self._reject(kind, rows[accepted[is_invalid]])
+                accepted = accepted[~is_invalid]
         times: Array = events["time"][accepted]
         if len(accepted):
             self._record(kind, rows[accepted], times)
@@ -203,12 +232,26 @@ class Join:
         table = self.impressions
         if kind.implies and np.count_nonzero(is_known := table.has(kind.implies.flag, rows)) < len(rows):
             self._record(kind.implies, rows[~is_known], event_times[~is_known])
-        table["flags"][rows] |= kind.flag
+        self._set_flag(rows, kind.flag)
         if kind.has_totals:
             self._counts[f"{kind.name}s"] += len(rows)
-        if self._unsaved_flags.is_kept:
-            self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
         self._emit(Outcomes(kind.outcome, table, rows, 1, self._exposure(kind, rows, self._cutoffs), event_times))
+
+    def _reject(self, kind: EventKind, rows: Array) -> None:
+        """Count invalid events, and take back what was learned from their impressions. They say nothing of the ad."""
+        table = self.impressions
+        self._set_flag(rows, INVALID)
+        table.has_invalid = True
+        self._counts[f"invalid_{kind.name}s"] += len(rows)
+        rows = rows[table.has(RENDERED, rows) & ~self.gaps.contain(table["time"][rows])]
+        exposure = self._exposure(RENDER, rows, self._cutoffs)
+        self._emit(Outcomes(OutcomeKind.SHOWN, table, rows, -1, exposure, is_correction=True))
+
+    def _set_flag(self, rows: Array, flag: int) -> None:
+        table = self.impressions
+        table["flags"][rows] |= flag
+        if self._unsaved_flags.is_kept and len(rows):
+            self._unsaved_flags.add({name: table[name][rows] for name in ("key", "time", "shard", "slot", "flags")})
 
     def _exposure(self, kind: EventKind, rows: Array, cutoffs: Array) -> Array | None:
         """An impression that is shown late brings the exposure that it has gained since it was decided."""
@@ -224,7 +267,7 @@ class Join:
             return
         times = self.impressions["time"][first:]
         signs = inside(old_outages, times).astype(np.int8) - inside(self.gaps.outages, times)
-        signs *= ~inside(self.gaps.rollbacks, times)
+        signs *= ~inside(self.gaps.rollbacks, times) & (self.impressions["flags"][first:] & INVALID == 0)
         for sign in (1, -1):
             rows = first + np.flatnonzero(signs == sign)
             for kind in EVENT_KINDS:
@@ -239,10 +282,14 @@ class Join:
         self._emit(Outcomes(OutcomeKind.AGED, table, rows, exposure=exposure))
         if table.uses_renders:
             rows, _ = table.exposure_changes(old[-1:], new[-1:], first)
-            # If time was taken back, the decisions in between wait for their renders again.
-            self._emit(
-                Outcomes(OutcomeKind.LAPSED, table, rows[~table.has(RENDERED, rows)], 1 if new[-1] > old[-1] else -1)
-            )
+            rows = rows[~table.has(RENDERED | RENDER_LOST, rows)]
+            if new[-1] > old[-1]:
+                # An ad may well have been displayed while the tracker was silent, so it keeps its place under limits.
+                is_lost = renders.in_silence(table, rows)
+                self._set_flag(rows[is_lost], RENDER_LOST)
+                self._emit(Outcomes(OutcomeKind.LAPSED, table, rows[~is_lost]))
+            else:  # Time was taken back, so the decisions in between wait for their renders again.
+                self._emit(Outcomes(OutcomeKind.LAPSED, table, rows, -1))
 
     def _cutoffs_by(self, delays: DelayCurve) -> Array:
         watermark = self._time.watermark

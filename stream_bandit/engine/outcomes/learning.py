@@ -9,7 +9,7 @@ from stream_bandit.columns.bundle import nest, section
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.join.events import OutcomeKind, Outcomes
-from stream_bandit.engine.join.impressions import RENDERED
+from stream_bandit.engine.join.impressions import INVALID, RENDERED
 from stream_bandit.engine.join.join import Join
 from stream_bandit.engine.outcomes.predictor import Predictor
 from stream_bandit.engine.state import State
@@ -63,9 +63,11 @@ class Learner:
                 self._on_feedback(column, round(amounts.sum()))
 
     def learnable(self, outcomes: Outcomes) -> Outcomes:
-        """Leave out the impressions that have not been displayed, and those that lie in a gap."""
+        """Leave out the impressions that have not been displayed, had an invalid click, or lie in a gap."""
         if self._impressions.uses_renders and outcomes.kind is OutcomeKind.AGED:
             outcomes = outcomes.where(self._impressions.has(RENDERED, outcomes.rows))
+        if self._impressions.has_invalid and not outcomes.is_correction:
+            outcomes = outcomes.where(~self._impressions.has(INVALID, outcomes.rows))
         if self._gaps and not outcomes.is_correction:
             outcomes = outcomes.where(~self._gaps.contain(outcomes.column("time")))
         return outcomes

@@ -26,6 +26,7 @@ from stream_bandit.policies.rates import Rates, estimate_rates, forget_changed, 
 _Z = 1.959964
 # The variance of log lifts, over all features, that could go unnoticed, and about how many clicks would reveal it.
 _UNNOTICED_VARIANCE, _CLICKS_TO_NOTICE = 0.35, 400
+_CAUTION = 0.5  # A cautious rate lies this many standard deviations above the estimate of a context's lift.
 _EVERY_FITS = 4  # The cautious rates are estimated again at one fit of the policy in this many.
 # The lifts for the overlap correction are estimated again when tries have grown by this share, within these bounds.
 _OVERLAP_GROWTH, _OVERLAP_TRIES = 0.1, (500, 200_000)
@@ -133,6 +134,8 @@ class Predictor:
         else:
             rows = features.offsets, find_positions(model["features"], features.values)
             log_rate = _sum_for_pairs(model["log_rate"], model["log_lifts"], model["columns"], ads, *rows)
+            variance = _sum_for_pairs(model["no_variance"], model["added_variance"], model["columns"], ads, *rows)
+            log_rate += _CAUTION * np.sqrt(variance)
         rates: Array = np.minimum((np.exp(log_rate) + model["margin"]) / model["maturity"], 1)
         return rates
 
@@ -177,6 +180,8 @@ class Predictor:
         margin = 1 / (max(self._ledger.ads.sums[:, EXPOSURE].sum(), 0) + 1)
         maturity = self._delays.maturity(self._time.watermark)
         self._model = {**rates.context.model(rates.mean), "margin": np.array(margin), "maturity": np.array(maturity)}
+        self._model["added_variance"] = rates.context.added_variance.astype(np.float32, order="C")
+        self._model["no_variance"] = np.zeros(len(rates.mean))
         # A young deployment's figures change quickly, and are cheap to estimate.
         self._catalog_version, self._fits_left = self._catalog.version, _EVERY_FITS if margin < 1e-3 else 1
 

@@ -1,45 +1,64 @@
-"""Impression limits and budgets: how much room each account has left."""
+"""Impression limits, goals and budgets: how much room each account has left."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from stream_bandit.columns.hashing import MISSING
 from stream_bandit.columns.kernel import Array
-from stream_bandit.columns.key_index import KeyIndex
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.catalog.catalog import Catalog
-from stream_bandit.engine.catalog.rule_columns import ALWAYS, LIMIT_FIELDS
-from stream_bandit.engine.outcomes.billing import (
-    AT_STAKE,
+from stream_bandit.engine.catalog.rule_columns import ALWAYS
+from stream_bandit.engine.outcomes.accounts import (
+    AWAITED,
     AWAITED_COST,
     CLICK_COST,
+    DAILY,
+    DECIDED,
     DECIDED_COST,
-    EXPOSED,
+    EXPOSED_COST,
+    GOAL,
+    MOST_IMPRESSIONS,
+    PREDICTED_COST,
     RESERVED,
     RESERVED_COST,
+    TOTAL,
+    WRITTEN_OFF,
+    accounts_of,
+    lowest_limits,
 )
 
-DAILY = 2  # The daily budget's place in LIMIT_FIELDS.
 _LEAST_RENDERED = 0.25  # If a lower share of decisions has been rendered, the render topic is more likely lagging.
+_MOST_AT_STAKE = 0.8  # Clicks to come are allowed this share of what is left, in case their rate is underestimated.
+_MOST_UNSPENT = 0.03  # A remainder above this share of a budget is spent, even if it is less than a click's price.
 
 
-class ClickForecast(NamedTuple):
-    """What to assume about clicks that have not arrived."""
+class Forecast(NamedTuple):
+    """What to assume about the clicks and renders that have not arrived."""
 
-    usual_rate: float  # The click rate of an ad that has no record of its own.
+    rates: Array  # [limited ads] Each one's click rate over all requests.
+    surprise: Array  # [accounts] What predicted click rates are multiplied by.
     maturity: float  # The share of exposure that can be relied on.
+    renders_stopped: bool
 
 
 class Usage(NamedTuple):
-    """What the accounts have used. Periods are those of `account_sums`, where all time comes first."""
+    """What the accounts have used. All but the last field are [accounts, periods], as `account_sums` has them."""
 
-    shown: Array  # [accounts]
-    spent: Array  # [accounts, periods]
-    coming: Array  # [accounts, periods] The expected cost of clicks that have not arrived.
-    unrendered: Array  # [accounts, periods] The part of `spent` that is expected never to be rendered.
-    click_rate: Array  # [accounts]
+    shown: Array  # With the decisions that still wait for a render.
+    unshown: Array  # The part of `shown` that is expected never to be rendered.
+    spent: Array
+    unrendered: Array  # The same part of `spent`.
+    coming: Array  # The expected cost of clicks that have not arrived.
     expected_cost: Array  # [limited ads] What one more impression is expected to cost.
+
+
+class Plans(NamedTuple):
+    """The amounts that are spread over time, a row each: goals, total budgets that have an end, and daily budgets."""
+
+    account: Array
+    limit: Array  # GOAL, TOTAL or DAILY
+    amount: Array
+    ends: Array
 
 
 def limit_columns(days: int) -> list[int]:
@@ -53,11 +72,11 @@ def safe_part(left: Array, click: Array) -> Array:
     return safe
 
 
-def _unrendered(sums: Array) -> Array:
-    billed, decided = sums[..., RESERVED_COST] - sums[..., AWAITED_COST], sums[..., DECIDED_COST]
-    rendered = np.maximum((billed[:, :1] + 1) / (decided[:, :1] + 1), _LEAST_RENDERED)
-    unrendered: Array = np.minimum((sums[..., RESERVED_COST] - rendered * decided).clip(0), sums[..., AWAITED_COST])
-    return unrendered
+def _never_rendered(reserved: Array, awaited: Array, decided: Array) -> Array:
+    """Return how much of what is awaited will not be rendered, if the share that is stays as it has been."""
+    share = ((reserved[:, :1] - awaited[:, :1] + 1) / (decided[:, :1] + 1)).clip(_LEAST_RENDERED, 1)
+    never: Array = np.minimum((reserved - share * decided).clip(0), awaited.clip(0))
+    return never
 
 
 class Budgets:
@@ -65,33 +84,39 @@ class Budgets:
 
     def __init__(self, catalog: Catalog, indexes: Array) -> None:
         """`indexes` are the ad indexes of the active ads."""
-        rules, prices = catalog.rules, catalog.prices
-        campaigns = prices.campaign[catalog.price[: len(catalog.index)]]
-        accounts = np.where(campaigns == MISSING, catalog.index.keys, campaigns)
-        # Paused ads count: pausing the one that states a budget must not free the rest of its campaign.
-        with_limit = np.flatnonzero(np.minimum.reduce([*rules.limits.T]) < np.inf)
-        index = KeyIndex()
-        rows = index.add(accounts[with_limit])
-        self.keys, self.limits = index.keys, np.full((len(index), len(LIMIT_FIELDS)), np.inf)
-        for limit in range(len(LIMIT_FIELDS)):
-            np.minimum.at(self.limits[:, limit], rows, rules.limits[with_limit, limit])
-        self.paced = np.flatnonzero(self.limits[:, DAILY] < np.inf)  # The accounts that have a daily budget.
+        rules, prices, accounts = catalog.rules, catalog.prices, accounts_of(catalog)
+        index, stated = lowest_limits(catalog, accounts)
+        self.keys, self.goal, self._most_impressions = index.keys, stated[:, GOAL], stated[:, MOST_IMPRESSIONS]
+        # A goal is a limit too, so it shares a column with max_impressions. These are [accounts, LIMIT_FIELDS].
+        self.limits = np.column_stack([np.minimum(self._most_impressions, self.goal), stated[:, TOTAL:GOAL]])
+        self.daily = np.flatnonzero(self.limits[:, DAILY] < np.inf)  # The accounts that have a daily budget.
 
         # The limited ads are the active ads of those accounts, and have a numbering of their own.
         found = index.find(accounts[indexes])
         self.active_indexes = np.flatnonzero(found >= 0)
-        self.account, limited = found[self.active_indexes], indexes[self.active_indexes]
+        self.account, self.ad_indexes = found[self.active_indexes], (limited := indexes[self.active_indexes])
         numbers = np.arange(len(limited), dtype=np.int32)
         self.members = Ragged.grouped(self.account.astype(np.int32), len(index), numbers)
         self.limited_index = np.full(len(indexes), -1)  # By active index.
         self.limited_index[self.active_indexes] = numbers
-        self.has_goal = rules.goal[indexes] > 0  # By active index.
+        self.has_goal = np.append(self.goal < np.inf, False)[found]  # By active index.
         self.click_price = prices.per_click[catalog.price[limited]].astype(float)
-        self._impression_price = prices.per_impression[catalog.price[limited]].astype(float)
+        self.impression_price = prices.per_impression[catalog.price[limited]].astype(float)
+        self.has_cpc = bool(self.click_price.any())
         self.highest_click_price = self.highest(self.click_price)
-        self.highest_charge = np.maximum(self.highest_click_price, self.highest(self._impression_price))
+        self.highest_charge = np.maximum(self.highest_click_price, self.highest(self.impression_price))
         self.starts = -self.highest(-rules.flights[limited, 0], -ALWAYS)
         self.ends = self.highest(rules.flights[limited, 1])
+
+        # A goal is due when the last ad that states it ends, though others in its campaign may run on.
+        goal_ends, stating = np.zeros(len(index)), np.flatnonzero(rules.goal > 0)
+        np.maximum.at(goal_ends, index.find(accounts[stating]), rules.flights[stating, 1].astype(float))
+        ends = np.column_stack([self.ends] * GOAL + [np.minimum(goal_ends, self.ends)])
+        is_paced = (stated < np.inf) & (self.members.lengths > 0)[:, None]
+        is_paced[:, MOST_IMPRESSIONS] = False
+        is_paced[:, TOTAL] &= self.ends < ALWAYS
+        account, limit = np.nonzero(is_paced)
+        self.plans = Plans(account, limit, stated[is_paced], ends[is_paced])
 
     def highest(self, by_ad: Array, least: float = 0.0) -> Array:
         """Return for each account the highest value among its active ads."""
@@ -102,37 +127,39 @@ class Budgets:
     def has_limits_of(self, other: "Budgets") -> bool:
         return self is other or (np.array_equal(self.keys, other.keys) and np.array_equal(self.limits, other.limits))
 
-    def usage(self, sums: Array, forecast: ClickForecast) -> Usage:
+    def usage(self, sums: Array, forecast: Forecast) -> Usage:
         """Work out the usage from what `account_sums` gives for `keys`."""
-        exposed = sums[..., EXPOSED] * forecast.maturity
-        # An uncertain click rate errs high, since money held back can be spent later but overspending is final.
-        click = self.highest_click_price.clip(1)
-        clicks, exposure = sums[:, 0, CLICK_COST].clip(0) / click, exposed[:, 0].clip(0) / click
-        rate = np.minimum((clicks + np.sqrt(clicks) + 1) / (exposure + 1 / forecast.usual_rate), 1)
-        coming = (sums[..., AT_STAKE] - exposed).clip(0) * rate[:, None]
-        price = self._impression_price + self.click_price * rate[self.account]
-        return Usage(
-            sums[:, 0, RESERVED],
-            sums[..., RESERVED_COST] + sums[..., CLICK_COST],
-            coming,
-            _unrendered(sums),
-            rate,
-            price,
-        )
+        unshown = unrendered = np.zeros(sums.shape[:2])
+        if not forecast.renders_stopped and sums[:, 0, [AWAITED, AWAITED_COST]].any():
+            unshown = _never_rendered(sums[..., RESERVED], sums[..., AWAITED], sums[..., DECIDED])
+            unrendered = _never_rendered(sums[..., RESERVED_COST], sums[..., AWAITED_COST], sums[..., DECIDED_COST])
+        spent = sums[..., RESERVED_COST] + sums[..., CLICK_COST] - sums[..., WRITTEN_OFF]
+        unexposed = (sums[..., PREDICTED_COST] - sums[..., EXPOSED_COST] * forecast.maturity).clip(0)
+        price = self.impression_price + self.click_price * forecast.rates * forecast.surprise[self.account]
+        return Usage(sums[..., RESERVED], unshown, spent, unrendered, unexposed * forecast.surprise[:, None], price)
 
     def cost(self, expected_cost: Array, days: int) -> Array:
         """Return [accounts, limit_columns(days)]: the most that one impression is expected to take."""
         return np.column_stack([np.ones(len(self.keys)), *[self.highest(expected_cost)] * (1 + days)])
 
     def left(self, usage: Usage, days: int) -> Array:
-        """Return [accounts, limit_columns(days)]: what has not been charged."""
-        used = np.column_stack([usage.shown, usage.spent[:, : 1 + days]])
-        left: Array = self.limits[:, limit_columns(days)] - used
-        return left
+        """Return [accounts, limit_columns(days)]: what has not been charged.
+
+        A goal counts only the decisions that are expected to be rendered, or it would be missed by those that are not.
+        """
+        impressions = np.minimum(self._most_impressions, self.goal + np.floor(usage.unshown[:, 0])) - usage.shown[:, 0]
+        return np.column_stack([impressions, self.limits[:, limit_columns(days)[1:]] - usage.spent[:, : 1 + days]])
+
+    def is_too_little(self, left: Array, limit: int) -> Array:
+        """Return for each limited ad whether what is `left` of this budget is too little to serve it for a click."""
+        own, budget = left[self.account, limit].clip(0), self.limits[self.account, limit]
+        too_little: Array = (own < self.click_price) & ((own <= _MOST_UNSPENT * budget) | (budget < self.click_price))
+        return too_little
 
     def room(self, usage: Usage, days: int) -> Array:
         """Return [accounts, limit_columns(days)]: what may still be decided."""
         room, click = self.left(usage, days), self.highest_click_price[:, None]
         money = room[:, 1:]
-        money[:] = np.maximum(safe_part(money, click), np.minimum(money, click)) - usage.coming[:, : 1 + days]
+        safe = np.where(click > 0, np.minimum(safe_part(money, click), _MOST_AT_STAKE * money), money)
+        money[:] = np.maximum(safe, np.minimum(money, click)) - usage.coming[:, : 1 + days]
         return room.clip(0)

@@ -4,11 +4,14 @@ import numpy as np
 
 from stream_bandit.columns.kernel import Array, Arrays, kernel
 from stream_bandit.columns.key_index import group_equal
+from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.catalog.rule_columns import LIMIT_FIELDS
+from stream_bandit.engine.outcomes.accounts import DAILY, MOST_IMPRESSIONS, TOTAL
 from stream_bandit.engine.rules.budgets import Budgets
 
-_REASONS = (*LIMIT_FIELDS, "pacing")  # The columns of `room`.
-_PACE, _OPEN = 3, 4  # The last of those columns, and the reason of an ad that nothing holds back.
+# The columns of `room` are those of LIMIT_FIELDS, and then what pacing allows of money and of impressions.
+_REASONS = (*LIMIT_FIELDS, "pacing", "pacing")
+_MONEY_PACE, _GOAL_PACE, _OPEN = 3, 4, 5  # The last is the reason of an ad that nothing holds back.
 # Headroom is worked out again after this long, or this many requests. Both grow with the accounts, as its cost does.
 _FRESH_MS, _FRESH_REQUESTS = 250, 4096
 
@@ -16,38 +19,43 @@ _FRESH_MS, _FRESH_REQUESTS = 250, 4096
 @kernel
 def _first_full(room: Array, account: int, price: float) -> int:
     """Return the first column that has no room for an impression at this price, or _OPEN."""
-    if room[account, 0] < 1:
-        return 0
-    for limit in range(1, _PACE):
+    if room[account, MOST_IMPRESSIONS] < 1:
+        return MOST_IMPRESSIONS
+    for limit in (TOTAL, DAILY):
         if max(room[account, limit], 0) < price:
             return limit
     # Pacing may be passed by one impression. Otherwise a budget of a few impressions would never start.
-    return _PACE if price > 0 and room[account, _PACE] <= 0 else _OPEN
+    if price > 0 and room[account, _MONEY_PACE] <= 0:
+        return _MONEY_PACE
+    return _GOAL_PACE if room[account, _GOAL_PACE] <= 0 else _OPEN
 
 
 @kernel
 def _close(first: int, last: int, ads: tuple[Array, ...], state: tuple[Array, ...]) -> bool:
     """Hold back the ads that these accounts have no room for. Returns whether any of them was open."""
     offsets, members, active_indexes, price = ads
-    room, reason, closed, highest_cost, _ = state
+    room, reason, closed, highest_cost, _, answered, open_for = state
     any_closed = False
     for account in range(first, last):
-        highest_cost[account] = 0
+        highest_cost[account], any_open = 0, False
         for ad in members[offsets[account] : offsets[account + 1]]:
             reason[ad] = min(reason[ad], _first_full(room, account, price[ad]))
             if reason[ad] == _OPEN:
-                highest_cost[account] = max(highest_cost[account], price[ad])
+                highest_cost[account], any_open = max(highest_cost[account], price[ad]), True
             elif not closed[active_indexes[ad]]:
                 closed[active_indexes[ad]] = any_closed = True
+        if not any_open:
+            open_for[account] = min(open_for[account], answered[0])
     return any_closed
 
 
 @kernel
 def _accept(
-    drawn: Array, users: Array, rules: tuple[Array, Array, Array], ads: tuple[Array, ...], state: tuple[Array, ...]
+    draws: tuple[Array, ...], rules: tuple[Array, ...], ads: tuple[Array, ...], state: tuple[Array, ...]
 ) -> tuple[Array, int]:
-    fills_cap, limited_index, account_of = rules
-    price, room, highest_cost, taken = ads[3], state[0], state[3], state[4]
+    drawn, rates, users, fills_cap = draws
+    limited_index, account_of, impression_price, click_price, surprise = rules
+    room, _, _, highest_cost, taken, answered, _ = state
     user, first = group_equal(users)
     is_accepted, waits, count = np.zeros(len(drawn), np.bool_), np.zeros(len(first), np.bool_), 0
     for row, active_index in enumerate(drawn):
@@ -56,17 +64,20 @@ def _accept(
             continue
         is_accepted[row] = True
         count += 1
+        answered[0] += 1
         if active_index < 0:
             continue
         waits[user[row]] = fills_cap[row]
         ad = limited_index[active_index]
         if ad >= 0:
             account = account_of[ad]
-            room[account, 0] -= 1
-            for limit in range(1, _OPEN):
-                room[account, limit] -= price[ad]
+            cost = impression_price[ad] + click_price[ad] * min(rates[row] * surprise[account], 1)
+            for limit in (MOST_IMPRESSIONS, _GOAL_PACE):
+                room[account, limit] -= 1
+            for limit in (TOTAL, DAILY, _MONEY_PACE):
+                room[account, limit] -= cost
             taken[account, 0] += 1
-            taken[account, 1] += price[ad]
+            taken[account, 1] += cost
             if _first_full(room, account, highest_cost[account]) != _OPEN and _close(account, account + 1, ads, state):
                 break
     return is_accepted, count
@@ -78,39 +89,68 @@ class Headroom:
         self.budgets, self.state = budgets, state
         accounts = len(budgets.keys)
         self.closed = np.zeros(len(budgets.limited_index), bool)  # By active index.
-        self.taken = np.zeros((accounts, 2))  # Each account's impressions and money so far.
-        self.hour_start, self._made_at, self._watermark, self._clicks = state["made"].tolist()
+        self.taken = state["taken"]  # Each account's impressions and expected cost so far.
+        self.overdue = Ragged(np.array([0, len(state["overdue"])]), state["overdue"])  # As in `HeldBack`.
+        self.hour_start, self.made_at, self._watermark, self._clicks = state["made"].tolist()
+        prices = budgets.impression_price, budgets.click_price, state["surprise"]
+        self._rules = budgets.limited_index, budgets.account, *prices
         self._ads = *budgets.members, budgets.active_indexes, state["price"]
-        self._state = state["room"], state["reason"], self.closed, np.zeros(accounts), self.taken
+        counters = self.taken, state["answered"], state["open_for"]
+        self._state = state["room"], state["reason"], self.closed, np.zeros(accounts), *counters
         _close(0, accounts, self._ads, self._state)
 
     @classmethod
-    def fresh(cls, budgets: Budgets, room: Array, price: Array, left: Array, made: tuple[int, ...]) -> "Headroom":
-        """Start from each account's `room`, which is [accounts, _REASONS], and each limited ad's expected cost.
+    def fresh(
+        cls, budgets: Budgets, room: Array, left: Array, costs: Arrays, overdue: Array, made: tuple[int, ...]
+    ) -> "Headroom":
+        """Start from each account's `room`, which is [accounts, _REASONS].
 
-        `left` is what has not been charged. `made` is the hour's start, followed by the arguments of `is_stale`.
+        `left` is what has not been charged. `costs` has each limited ad's expected "price" and each account's
+        "surprise". `made` is the hour's start, followed by the arguments of `is_stale`.
         """
-        reason = np.full(len(price), _OPEN, np.int8)
-        for limit in (2, 1):
-            reason[left[budgets.account, limit].clip(0) < budgets.click_price] = limit
-        counters = {"made": np.array(made), "requests": np.zeros(1, np.int64)}
-        return cls(budgets, {"room": room, "price": price, "reason": reason, **counters})
+        accounts, reason = len(room), np.full(len(budgets.account), _OPEN, np.int8)
+        for limit in (DAILY, TOTAL):
+            reason[budgets.is_too_little(left, limit)] = limit
+        # However likely a click is, the last of a budget must not wait for more room than there will ever be.
+        most = np.where(budgets.click_price > 0, left[budgets.account, TOTAL:].min(axis=1).clip(1) / 2, np.inf)
+        costs = {**costs, "price": np.minimum(costs["price"], most)}
+        state = {"room": room, "reason": reason, "overdue": overdue, "made": np.array(made), **costs}
+        state |= {"taken": np.zeros((accounts, 2)), "open_for": np.full(accounts, np.inf)}
+        return cls(budgets, state | {"drawn": np.zeros(1, np.int64), "answered": np.zeros(1)})
+
+    @property
+    def offered(self) -> Array:
+        """For each account, how many requests were answered while it had an ad that was not held back."""
+        offered: Array = np.minimum(self.state["open_for"], self.state["answered"])
+        return offered
+
+    @property
+    def is_ahead(self) -> Array:
+        """Whether each account has had all the impressions that its goal's plan allows so far."""
+        is_ahead: Array = self.state["room"][:, _GOAL_PACE] <= 0
+        return is_ahead
 
     def is_stale(self, now: int, watermark: int, clicks: int) -> bool:
         accounts = len(self.taken)
         return bool(
-            max(abs(now - self._made_at), abs(watermark - self._watermark)) >= _FRESH_MS + accounts // 50
-            or self.state["requests"].item() >= _FRESH_REQUESTS + accounts
+            max(abs(now - self.made_at), abs(watermark - self._watermark)) >= _FRESH_MS + accounts // 50
+            or self.state["drawn"].item() >= _FRESH_REQUESTS + accounts
             or clicks - self._clicks > accounts
         )
 
-    def accept(self, drawn: Array, users: Array, fills_cap: Array) -> tuple[Array, int]:
-        """Take draws, given as active indexes, until a limit fills. Returns a mask of those taken, and their count."""
-        self.state["requests"][0] += len(drawn)
-        rules = fills_cap, self.budgets.limited_index, self.budgets.account
-        return _accept(drawn, users, rules, self._ads, self._state)
+    def accept(self, drawn: Array, rates: Array, users: Array, fills_cap: Array) -> tuple[Array, int]:
+        """Take draws, given as active indexes with their click rates, until a limit fills.
+
+        Returns a mask of those taken, and their count.
+        """
+        self.state["drawn"][0] += len(drawn)
+        return _accept((drawn, rates, users, fills_cap), self._rules, self._ads, self._state)
 
     def reasons(self) -> dict[int, str]:
         """Return what holds each closed ad back, by active index."""
-        pairs = zip(self.budgets.active_indexes.tolist(), self.state["reason"].tolist(), strict=True)
-        return {active_index: _REASONS[reason] for active_index, reason in pairs if reason != _OPEN}
+        budgets, reason = self.budgets, self.state["reason"]
+        is_goal = (budgets.goal == budgets.limits[:, MOST_IMPRESSIONS])[budgets.account] & (reason == MOST_IMPRESSIONS)
+        return {
+            int(budgets.active_indexes[ad]): "impression_goal" if is_goal[ad] else _REASONS[reason[ad]]
+            for ad in np.flatnonzero(reason != _OPEN)
+        }

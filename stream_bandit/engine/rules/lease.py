@@ -13,8 +13,8 @@ import numpy as np
 
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.columns.key_index import KeyIndex
-from stream_bandit.engine.outcomes.billing import account_sums
-from stream_bandit.engine.rules.budgets import DAILY, Budgets, ClickForecast, limit_columns
+from stream_bandit.engine.outcomes.accounts import DAILY, account_ledger, account_sums
+from stream_bandit.engine.rules.budgets import Budgets, Forecast, limit_columns
 from stream_bandit.evidence import Ledger
 
 _PATIENCE = 3  # A remainder too small to split is given up after so many checkpoints unused.
@@ -72,9 +72,7 @@ class Lease:
         self._left = Shares.of(budgets, days, (self._left.under(budgets, days) - spent).clip(0))
         self._unused_for = Shares.of(budgets, days, self._unused_for.under(budgets, days) * (spent == 0))
 
-    def claim(
-        self, budgets: Budgets, ledger: Ledger, days: set[int], forecast: ClickForecast, share: float
-    ) -> "LeaseClaim":
+    def claim(self, budgets: Budgets, ledger: Ledger, days: set[int], forecast: Forecast, share: float) -> "LeaseClaim":
         """Call this as the ledger's changes are taken. What is held beyond a fair share is given up at once."""
         days = days.union(sorted(self.days)[-_MOST_DAYS:])
         claim = LeaseClaim(budgets, ledger, sorted(days), forecast, share)
@@ -104,9 +102,7 @@ class LeaseClaim:
     Its tables are [accounts, limit_columns(len(days))], and hold 0 where there is no limit.
     """
 
-    def __init__(
-        self, budgets: Budgets, ledger: Ledger, days: Sequence[int], forecast: ClickForecast, share: float
-    ) -> None:
+    def __init__(self, budgets: Budgets, ledger: Ledger, days: Sequence[int], forecast: Forecast, share: float) -> None:
         self.budgets, self.days, self._forecast, self._share = budgets, days, forecast, share
         self._sums = account_sums(ledger, budgets.keys, days)
         self.kept = np.zeros((len(budgets.keys), DAILY + len(days)))
@@ -131,10 +127,7 @@ class LeaseClaim:
         `changes` are those to the ledger that this worker has not seen, or all of them if `complete`. `leases` has
         every other worker's lease, which is empty for a worker that has stored none.
         """
-        ledger = Ledger()
-        for change in changes:
-            ledger.merge({name: part for name, part in change.items() if name.startswith(("limits", "books/"))})
-        sums = account_sums(ledger, self.budgets.keys, self.days) + (0 if complete else self._sums)
+        sums = account_sums(account_ledger(changes), self.budgets.keys, self.days) + (0 if complete else self._sums)
         room, least = self.room_and_least(sums)
         free = room.copy()
         for lease in leases:

@@ -13,6 +13,7 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import DecisionRows, Reason, Requests
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.event_time import EventTime
+from stream_bandit.engine.outcomes.predictor import Predictor
 from stream_bandit.engine.periods import Hour
 from stream_bandit.engine.rules.budget_controller import BudgetController
 from stream_bandit.engine.rules.frequency_log import FrequencyLog
@@ -30,11 +31,12 @@ class LimitEnforcer:
         catalog: Catalog,
         budgets: BudgetController,
         frequency_log: FrequencyLog,
+        predictor: Predictor,
         time: EventTime,
         counts: Counter[str],
     ) -> None:
         self._selector, self._catalog, self._time, self._counts = selector, catalog, time, counts
-        self._budgets, self._frequency_log = budgets, frequency_log
+        self._budgets, self._frequency_log, self._predictor = budgets, frequency_log, predictor
 
     def draw(self, rules: Rulebook, requests: Requests, features: Ragged, hour: Hour) -> DecisionRows:
         """Draw an ad for each request, and take it from the limits. All requests must lie in this hour."""
@@ -70,7 +72,7 @@ class LimitEnforcer:
             has_user, ads = requests.user != MISSING, rules.caps.all_held
             self._counts["caps_full"] += int(has_user.sum())
             capped = Ragged.from_lengths(has_user * len(ads), np.tile(ads, has_user.sum()))
-        return HeldBack(headroom.closed, capped)
+        return HeldBack(headroom.closed, capped, headroom.overdue)
 
     def _draw_once(self, rules: Rulebook, headroom: Headroom, requests: Requests, features: Ragged) -> DecisionRows:
         """Draw for all these requests, and return the draws that are accepted."""
@@ -81,7 +83,8 @@ class LimitEnforcer:
         active, fills_cap = self._selector.active_ads().active_index[drawn.ad], np.zeros(len(text), bool)
         if rules.has_caps:
             fills_cap = self._frequency_log.may_fill(rules.caps, requests.user, active)
-        is_accepted, count = headroom.accept(active, requests.user, fills_cap)
+        rates = self._predictor.cautious_rates(drawn.ad, features) if rules.budgets.has_cpc else np.zeros(len(text))
+        is_accepted, count = headroom.accept(active, rates, requests.user, fills_cap)
         accepted = drawn if count == len(requests) else drawn.take(is_accepted)
         if rules.has_caps:
             self._frequency_log.record(rules.caps, requests, accepted)

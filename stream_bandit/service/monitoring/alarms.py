@@ -29,6 +29,15 @@ ADVICE = {
         "Many clicks come after the window has closed, and earn nothing.",
         "Raise --window-s, or check that a click's time is when it happened, by a correct clock.",
     ),
+    "invalid_clicks_surging": (
+        "Many clicks come from users who click far more than people do. They are neither billed nor learned from.",
+        "Find the user_id with the most clicks, and block it at the ad server. If it stands for many people, such as "
+        "all who are not signed in, send no user_id for them.",
+    ),
+    "goal_at_risk": (
+        "An impression goal takes every request that it can, and will still be missed at this rate.",
+        "Widen its targeting, schedule or frequency cap, raise its priority or its budget, or move its end.",
+    ),
     "renders_stopped": (
         "Ads are being decided, but no render matches one. Only those that are clicked are counted and billed, so "
         "every learned rate is rising toward 100%.",
@@ -151,6 +160,7 @@ ADVICE = {
 }
 _UNMATCHED = ("orphan", "all_mismatched")  # Only the owner of shard 0 has these deployment-wide counts.
 _EVENTS_TO_CLEAR = 10
+_MOST_LISTED = 20
 _MISSING_RENDERS = 200  # Even if only a tenth of all ads is displayed, chance gives such a run once in 10^9.
 _RENDER_WAIT_MS = 60_000
 _STALLED_MS = 60_000  # Kafka's own producers abort a transaction after this long, unless they are set otherwise.
@@ -248,6 +258,7 @@ class Alarms:
         self._judges: dict[str, _BadShare | _MissingRenders] = {
             "clicks_unmatched": _BadShare(_UNMATCHED, (*_UNMATCHED, "all_matched"), 0.5, 0.2, 20, turnover=0.03),
             "clicks_late": _BadShare(("late",), ("late", "credited"), 0.2, 0.1, 100, turnover=1),
+            "invalid_clicks_surging": _BadShare(("invalid",), ("invalid", "credited"), 0.1, 0.03, 50),
             "falling_behind": _BadShare(("slow",), REASONS, 0.25, 0.01, 20),
             # A handover makes a few seconds of requests stale, if their deadlines are short.
             "requests_stale": _BadShare(("stale",), REASONS, 0.05, 0.01, 100, least_bad=6, lasting_s=15),
@@ -275,6 +286,8 @@ class Alarms:
             _verdict(held_back > 0, now.total(*REASONS) > last.total(*REASONS)),
             {"requests": held_back},
         )
+
+        verdicts["goal_at_risk"] = bool(now.goals_at_risk), {"goals": now.goals_at_risk[:_MOST_LISTED]}
 
         if now.learning_paused:
             self._credited_when_paused = now.counts["credited"]

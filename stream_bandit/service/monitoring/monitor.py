@@ -36,7 +36,10 @@ _STUCK_MS = 30_000  # A handover can hold the loop up for less than this, while 
 _DEAD_MS = 300_000
 _SLOW_S = 5  # A decision is slow after half the deadline, or after this long if there is none.
 _FEEDS: tuple[Role, ...] = ("requests", "clicks", "renders", "catalog")
-_CLICK_COUNTS = {"credited": "clicks", **{name: f"{name}_clicks" for name in ("duplicate", "late", "mismatched")}}
+_CLICK_COUNTS = {
+    "credited": "clicks",
+    **{name: f"{name}_clicks" for name in ("duplicate", "late", "mismatched", "invalid")},
+}
 
 
 class SessionView(Protocol):
@@ -275,4 +278,5 @@ class Monitor:
             "open_impressions": metrics.open_impressions,
             "click_delays_s": dict(zip(DELAY_QUANTILES, delays_s.tolist(), strict=True)),
             "learning_paused": totals.learning_paused,
+            "goals_at_risk": metrics.goals_at_risk(),
         }

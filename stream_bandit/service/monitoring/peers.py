@@ -40,7 +40,10 @@ _UNSERVED_MS = (
 )
 # A click looks like an orphan until its own worker has checkpointed, which a rebalance can put off for seconds.
 _CONFIRM_MS = 30_000
-_MATCH_COUNTS = {"all_matched": ("clicks", "duplicate_clicks", "late_clicks"), "all_mismatched": ("mismatched_clicks",)}
+_MATCH_COUNTS = {
+    "all_matched": ("clicks", "duplicate_clicks", "late_clicks", "invalid_clicks"),
+    "all_mismatched": ("mismatched_clicks",),
+}
 
 
 def settings_to_store(settings: Settings) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from stream_bandit.engine import Metrics, Reason
 
 REASONS = tuple(reason.name for reason in Reason)
 SHOWN = (Reason.policy.name, Reason.floor.name)
-CLICK_RESULTS = ("credited", "duplicate", "late", "mismatched", "orphan")
+CLICK_RESULTS = ("credited", "duplicate", "late", "mismatched", "invalid", "orphan")
 DELAY_QUANTILES = (0.5, 0.9, 0.99)
 LATENCY_BOUNDS_MS = np.array([1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 6e4, np.inf])
 _LEADING_ADS = 3
@@ -33,6 +33,7 @@ class MetricsSnapshot:
     checkpoint_age_s: float = 0
     click_delays_s: dict[float, float] = field(default_factory=dict)
     learning_paused: bool = False
+    goals_at_risk: list[dict[str, Any]] = field(default_factory=list)
 
     def total(self, *names: str) -> int:
         return sum(self.counts[name] for name in names)

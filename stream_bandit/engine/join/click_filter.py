@@ -1,0 +1,194 @@
+"""Finds invalid clicks: those of a user who clicks far more often than people do, on one ad or on all.
+
+Each impression is numbered among its user's, and among that user's of its ad. So a click says how many impressions
+lie between the user's first and latest clicked ones, however late it comes. docs/delivery.md states the rule.
+"""
+
+from typing import Final
+
+import numpy as np
+
+from stream_bandit.columns.hashing import MISSING, mix
+from stream_bandit.columns.kernel import Array, kernel
+from stream_bandit.engine.catalog.catalog import Catalog
+from stream_bandit.engine.join.delay import DelayCurve
+from stream_bandit.engine.join.impressions import CLICKED, INVALID, LEVELS, OpenImpressions
+from stream_bandit.engine.state import State
+from stream_bandit.evidence import CLICKS, TRIES, Ledger, cell_keys
+
+DEFAULT_FACTOR = 50.0
+_FREE_CLICKS = 5  # A user's first clicks of a day are always valid.
+_EVIDENCE = np.log(100)  # The log likelihood ratio at which a rate counts as above the limit.
+_MANY_CLICKS, _MANY_FACTOR = 200, 1 / 8  # Past so many clicks in a day, only this part of the factor is allowed.
+_LEAST_EXPOSURE = 0.03
+_LEAST_USUAL = 0.005  # Where clicks are rarer than this, the keenest people are further above the usual rate.
+_PRIOR_RATE, _PRIOR_TRIES = 0.02, 500  # The usual rate starts here, so that the first few clicks cannot set it.
+_DAY_S, _HOUR_S = 86_400, 3600
+
+# The table has a fixed size. A user, or a user with an ad, may take any of the _WAYS entries that its hash names.
+_ENTRIES, _WAYS = 1 << 20, 4
+_ENTRY = np.dtype(
+    [
+        ("tag", np.uint32),  # This is 0 in a free entry.
+        ("span", np.uint32),  # The impressions from the first clicked one to the latest.
+        ("first_at", np.uint32),  # The times of those two, in seconds.
+        ("last_at", np.uint32),  # Until there is a click, this is the time of the latest impression.
+        ("clicks", np.uint32),
+        ("shown", np.uint16),  # The numbers of the latest impression, and of the latest clicked one. They wrap around.
+        ("clicked", np.uint16),
+    ]
+)
+
+
+def checked_factor(factor: float) -> float:
+    if factor and factor < 2:
+        raise ValueError("must be at least 2, or 0 to turn the filter off")
+    return factor
+
+
+@kernel
+def _entry_of(table: Array, user: np.uint64, ad_key: np.uint64) -> int:
+    """Return where the user's entry for this ad is, making one if need be. MISSING stands for all ads."""
+    key = np.uint64(mix(user ^ ad_key))
+    first, tag = int(np.int64(key & np.uint64(_ENTRIES - _WAYS))), np.uint32(key >> np.uint64(32)) | np.uint32(1)
+    oldest, oldest_rank = first, 2**62
+    for at in range(first, first + _WAYS):
+        if table[at]["tag"] == tag:
+            return at
+        # The entry that was used longest ago gives way, and each click counts as an hour.
+        rank = int(table[at]["last_at"]) + _HOUR_S * min(int(table[at]["clicks"]), 24)
+        if rank < oldest_rank:
+            oldest, oldest_rank = at, rank
+    entry = table[oldest]
+    entry["tag"], entry["clicks"], entry["shown"] = tag, 0, 0
+    return oldest
+
+
+@kernel
+def _number(table: Array, users: Array, ad_keys: Array, times: Array) -> Array:
+    viewers = np.zeros(len(users), np.uint64)
+    for row in range(len(users)):
+        if users[row] != MISSING:
+            user = users[row] >> np.uint64(32) | np.uint64(1)
+            viewer = user
+            for ad_key in (np.uint64(MISSING), ad_keys[row]):
+                entry = table[_entry_of(table, user, ad_key)]
+                entry["shown"] += 1
+                if not entry["clicks"]:
+                    entry["last_at"] = times[row] // 1000
+                viewer = viewer << np.uint64(16) | np.uint64(entry["shown"])
+            viewers[row] = viewer
+    return viewers
+
+
+@kernel
+def _add_click(entry: np.void, number: int, shown_at: int, only_if_new: bool) -> None:
+    ahead = np.int64(np.int16(number - np.int64(entry["clicked"])))
+    if not entry["clicks"] or abs(shown_at - np.int64(entry["first_at"])) > _DAY_S:
+        entry["clicks"], entry["span"], entry["clicked"] = 1, 1, number
+        entry["first_at"] = entry["last_at"] = shown_at
+    elif ahead > 0:
+        entry["clicks"] += 1
+        entry["span"] += ahead
+        entry["clicked"], entry["last_at"] = number, shown_at
+    elif not only_if_new:
+        entry["clicks"] += 1
+        entry["span"], entry["first_at"] = max(entry["span"], 1 - ahead), min(entry["first_at"], shown_at)
+    # An entry that was made after this impression goes on from its number.
+    if not entry["shown"] or np.int16(number - np.int64(entry["shown"])) > 0:
+        entry["shown"] = number
+
+
+@kernel
+def _count_clicks(table: Array, clicks: tuple[Array, Array, Array, Array], only_if_new: bool) -> Array:
+    """Return [clicks, 2, 4]: for all ads and for its own, the clicks, their span, and the ages of its two ends."""
+    viewers, ad_keys, shown_at, clicked_at = clicks
+    counts = np.zeros((len(viewers), 2, 4))
+    for row in range(len(viewers)):
+        if viewers[row]:
+            for scope, ad_key in enumerate((np.uint64(MISSING), ad_keys[row])):
+                entry = table[_entry_of(table, viewers[row] >> np.uint64(32), ad_key)]
+                number = int(np.int64(viewers[row] >> np.uint64(16 - 16 * scope))) & 0xFFFF
+                _add_click(entry, number, (shown_at[row] // 1000) & 0xFFFFFFFF, only_if_new)
+                now = (clicked_at[row] // 1000 + 1) & 0xFFFFFFFF
+                counts[row, scope, 0], counts[row, scope, 1] = entry["clicks"], entry["span"]
+                counts[row, scope, 2] = 1000 * (now - np.int64(entry["first_at"]))
+                counts[row, scope, 3] = 1000 * (now - np.int64(entry["last_at"]))
+    return counts
+
+
+class ClickFilter:
+    """A worker that takes over a shard starts from the clicks on that shard's open impressions."""
+
+    scope: Final = "snapshot_only"
+
+    def __init__(
+        self, factor: float, impressions: OpenImpressions, delays: DelayCurve, catalog: Catalog, ledger: Ledger
+    ) -> None:
+        """A user may have `factor` times the usual odds of clicking. 0 turns the filter off."""
+        self._factor, self._table = factor, np.zeros(0, _ENTRY)
+        self._impressions, self._delays, self._catalog, self._ledger = impressions, delays, catalog, ledger
+
+    def number(self, users: Array, ads: Array, times: Array) -> Array:
+        """Count new impressions, and return a "viewer" for each: its user and its two numbers, or 0 with no user."""
+        if not (self._factor and np.count_nonzero(users)):
+            return np.zeros(len(users), np.uint64)
+        return _number(self._entries(), users, self._catalog.index.keys[ads], times)
+
+    def are_invalid(self, rows: Array, clicked_at: Array) -> Array:
+        """Count a new click on each of these open impressions, and return which of them are invalid."""
+        is_invalid = np.zeros(len(rows), bool)
+        if self._factor and np.count_nonzero(self._impressions["viewer"][rows]):
+            order = np.argsort(rows)
+            counts = self._count(rows[order], clicked_at[order], only_if_new=False)
+            if len(judged := np.flatnonzero(counts[:, :, 0].max(axis=1) > _FREE_CLICKS)):
+                is_invalid[order[judged]] = self._is_too_often(counts[judged], self._usual_rates(rows[order[judged]]))
+        return is_invalid
+
+    def recall(self, first: int) -> None:
+        """Count the clicks that the impressions from this row on were stored with, unless they were counted here."""
+        rows = first + np.flatnonzero(self._impressions["flags"][first:] & (CLICKED | INVALID))
+        if self._factor and np.count_nonzero(self._impressions["viewer"][rows]):
+            self._count(rows, self._impressions["time"][rows], only_if_new=True)
+
+    def save(self, changes_only: bool) -> State:
+        if not len(used := np.flatnonzero(self._table["tag"])):
+            return {}
+        return {"at": used.astype(np.uint32), "entries": self._table[used].view(np.uint32)}
+
+    def load(self, state: State) -> None:
+        self._entries()[state["at"]] = state["entries"].view(_ENTRY)
+
+    def _entries(self) -> Array:
+        if not len(self._table):
+            self._table = np.zeros(_ENTRIES, _ENTRY)
+        return self._table
+
+    def _count(self, rows: Array, clicked_at: Array, only_if_new: bool) -> Array:
+        table = self._impressions
+        clicks = table["viewer"][rows], self._catalog.index.keys[table["ad"][rows]], table["time"][rows], clicked_at
+        return _count_clicks(self._entries(), clicks, only_if_new)
+
+    def _usual_rates(self, rows: Array) -> Array:
+        """Return the click rate of all ads, or that of each impression's ad in its placement if it is higher."""
+        _, ad_keys, _, features = self._impressions.describe(rows, self._catalog.index.keys)
+        own = self._ledger.context.get(cell_keys(ad_keys, features.values[features.offsets[:-1]])).clip(0)
+        total = self._ledger.lifetime_totals()[1].clip(0)
+        overall = (total[CLICKS] + _PRIOR_RATE * _PRIOR_TRIES) / (total[TRIES] + _PRIOR_TRIES)
+        rates: Array = np.maximum((own[:, CLICKS] + overall * _PRIOR_TRIES) / (own[:, TRIES] + _PRIOR_TRIES), overall)
+        return rates
+
+    def _is_too_often(self, counts: Array, usual_rates: Array) -> Array:
+        clicks, span, oldest, newest = np.moveaxis(counts, -1, 0)
+        if self._delays.is_known:
+            # An impression counts only for the share of its clicks that could have come yet.
+            ages = [newest + (oldest - newest) * part for part in (1 / 6, 1 / 2, 5 / 6)]
+            span = span * np.interp(ages, self._delays.ages, LEVELS).mean(axis=0).clip(_LEAST_EXPOSURE)
+        span, usual = np.maximum(span, clicks).clip(1), usual_rates.clip(1e-6, 0.99)[:, None]
+        odds, rate = self._factor * usual.clip(_LEAST_USUAL) / (1 - usual), clicks / span
+        limit = np.minimum(odds / (1 + odds), (3 + usual) / 4)
+        evidence = clicks * np.log(rate.clip(1e-9) / limit) + (span - clicks) * np.log((1 - rate + 1e-9) / (1 - limit))
+        too_often = (clicks > _FREE_CLICKS) & (rate > limit) & (evidence > _EVIDENCE)
+        too_many = (clicks > _MANY_CLICKS) & (rate > max(2, self._factor * _MANY_FACTOR) * usual)
+        is_invalid: Array = (too_often | too_many).any(axis=1)
+        return is_invalid
