@@ -1,5 +1,6 @@
 """Seeded requests, clicks and catalogs, in the shapes that are timed."""
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,6 +42,8 @@ class Shape:
 
 
 def _rules(number):
+    # One campaign in ten has a goal, and one a higher priority. Pacing lets those take only a part of the traffic.
+    tier = {0: {"impression_goal": 10**8}, 1: {"priority": 1, "daily_budget_micros": 10**10}}.get(number // 5 % 10, {})
     return {
         "name": f"Ad number {number}",
         "advertiser_id": f"advertiser-{number // 10}",
@@ -51,7 +54,7 @@ def _rules(number):
         # The ad is off for one hour a day, and other ads are off at other hours.
         "schedule": [f"{(number + 1) % 24:02}:00-{number % 24:02}:00"],
         "starts_at": 10**12,
-        "ends_at": 4 * 10**12,
+        "ends_at": (int(time.time()) // 86_400 + 10) * 86_400_000,
         "pricing": "cpm" if number % 2 else "cpc",
         "bid_micros": 1_500_000 if number % 2 else 50_000,
         "daily_budget_micros": 10**11,
@@ -60,7 +63,7 @@ def _rules(number):
         "frequency_cap": 3,
         "frequency_window_s": 3600,
         "frequency_scope": ("ad", "campaign", "advertiser")[number // 10 % 3],
-    }
+    } | tier
 
 
 def uuids(rng, count):

@@ -55,6 +55,8 @@ def status(
         _print_ads(report["ads"], top)
         print_line()
         print_line(_describe_lift(report["lift"]))
+        if report["lift"] and any(ad["spend_micros"] for ad in report["ads"]):
+            print_line("That lift is in clicks. With bids the policy seeks revenue, which may mean fewer clicks.")
         print_line()
         _print_shards(report["shards"])
         print_line()

@@ -351,3 +351,31 @@ def test_loop_stuck(logs):
         wait(lambda: alarms(logs) == ["+loop_stuck"], "the watchdog")
     site.run()
     assert raised_and_cleared(logs, "loop_stuck")
+
+
+def test_invalid_clicks_surging(logs):
+    site = Site(rates={"a": 0.02, "b": 0.02})
+    site.play(30, per_s=30)
+    site.rates = {"a": 1, "b": 1}
+    site.play(12, user_id="bot")
+    site.rates = {"a": 0.3, "b": 0.3}
+
+    site.play(70)
+
+    assert alarms(logs) == ["+invalid_clicks_surging", "-invalid_clicks_surging"]
+    assert site.store.totals()["invalid_clicks"] > 80
+
+
+def test_goal_at_risk(logs):
+    site = Site(summary_s=60)
+    ends_at = site.clock.now_ms() + 2 * 3_600_000
+    site.put_ad("a", impression_goal=100_000, ends_at=ends_at)
+    site.play(420, per_s=1)
+    site.put_ad("a", impression_goal=100, ends_at=ends_at)
+
+    site.play(70, per_s=1)
+
+    assert alarms(logs) == ["+goal_at_risk", "-goal_at_risk"]
+    [goal] = events(logs, "alarm_raised")[0]["goals"]
+    assert (goal["ad_id"], goal["impression_goal"], goal["ends_at"]) == ("a", 100_000, ends_at)
+    assert 4000 < goal["forecast"] < 12_000

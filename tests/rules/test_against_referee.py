@@ -44,6 +44,7 @@ def random_ad(luck, ad_id, paced, capped):
                 ad[budget] = luck.randint(0, 150)
     if paced and "ends_at" in ad and luck.random() < 0.5:
         ad["impression_goal"] = luck.randint(1, 60)
+        ad.pop("max_impressions", None)
     return ad
 
 

@@ -2,10 +2,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from benchmarks.rules.referee import Referee
 from stream_bandit.columns.ragged import Ragged
+from stream_bandit.engine import Core, Options, parse_ad, requests_from
 from stream_bandit.engine.rules.rulebook import HeldBack, HeldBackText
 from stream_bandit.errors import InvalidInput
-from tests.rules.helpers import cpm
+from tests.engine.helpers import ids
+from tests.rules.helpers import HOUR, MIDNIGHT, MINUTE, cpm
 from tests.rules.test_workers import deployment_of
 
 
@@ -39,3 +42,40 @@ def test_what_is_written_is_read_back(share_closed):
 def test_other_text_is_refused(text):
     with pytest.raises(InvalidInput, match="held_back"):
         HeldBackText(np.arange(8), 8).read(pa.array([text]))
+
+
+def test_propensities_under_goals_and_pacing_follow_from_what_is_logged():
+    end, luck = MIDNIGHT + 2 * HOUR, np.random.default_rng(0)
+    ads = [
+        cpm("A", 1000, impression_goal=2000, ends_at=end, targeting={"geo": ["de"]}),
+        cpm("B", 1000, impression_goal=900, ends_at=end),
+        cpm("C", 1000, impression_goal=900, ends_at=end),
+        cpm("D", 1000, priority=1, total_budget_micros=300, ends_at=end),
+        cpm("E", 1000),
+        {"ad_id": "F"},
+    ]
+    live, backtest, referee = Core(Options(policy="random", seed=0)), Core(Options(policy="random")), Referee(ads)
+    for core in (live, backtest):
+        core.update_catalog({ad["ad_id"]: parse_ad(ad) for ad in ads})
+    texts = set()
+
+    for now in range(MIDNIGHT, MIDNIGHT + HOUR, MINUTE):
+        geos = luck.choice(["de", "us"], 50, p=[0.3, 0.7])
+        requests = requests_from(ids(50, f"{now}-"), now, context={"geo": geos})
+        decided = live.decide(requests)
+        replayed = backtest.probabilities(requests, pa.array(decided.held_back)).eligible_ads()
+        for row, text in enumerate(decided.held_back):
+            request, items = {"time": now, "context": {"geo": geos[row]}}, text.split(",")
+            closed = [ad for n, ad in enumerate("ABCD") if str(n) in items or is_in_bitmap(n, items[0])]
+            eligible = referee.eligible(request, ahead_of_plan=closed)
+            eligible = [ad for ad in eligible if f"!{'ABCDEF'.index(ad)}" in items] or eligible
+            assert decided.ad_id[row] in eligible
+            assert decided.propensity[row] == pytest.approx(1 / len(eligible))
+            assert sorted("ABCDEF"[at] for at in replayed.take(np.array([row])).values) == eligible
+        texts.update(decided.held_back)
+
+    assert any("!0" in text for text in texts)
+
+
+def is_in_bitmap(number, item):
+    return item.startswith("x") and int(item[1:3], 16) >> number & 1
