@@ -1,5 +1,6 @@
 """The options that several commands share: times, and those that describe a log or a request."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -101,6 +102,8 @@ def features_of(context: Context, numbers: Numbers) -> dict[str, Any]:
         quantities = TypeAdapter(dict[str, float]).validate_python(dict(given))
     except ValidationError as error:
         raise InvalidInput(f"--number: {explain(error)}") from None
+    if unusable := [name for name, value in quantities.items() if not math.isfinite(value)]:
+        raise InvalidInput(f"--number gives {unusable[0]} as NaN or infinity. Leave out a number that is not known.")
     return {
         "context": {name: own[0] for name, own in values.items() if len(own) == 1},
         "tags": {name: own for name, own in values.items() if len(own) > 1},

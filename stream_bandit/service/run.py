@@ -26,7 +26,6 @@ _RULED_AD = {
     "pricing": "cpc",
     "bid_micros": 1,
     "daily_budget_micros": 10**9,
-    "max_impressions": 20,
     "frequency_cap": 6,
     "frequency_window_s": 60,
     "frequency_scope": "advertiser",

@@ -355,7 +355,7 @@ def test_loop_stuck(logs):
 
 def test_invalid_clicks_surging(logs):
     site = Site(rates={"a": 0.02, "b": 0.02})
-    site.play(30, per_s=30)
+    site.play(30, per_s=100)
     site.rates = {"a": 1, "b": 1}
     site.play(12, user_id="bot")
     site.rates = {"a": 0.3, "b": 0.3}

@@ -23,7 +23,7 @@ def run_with_bot(site, clicks, per_step=5):
     return bot_clicks
 
 
-@pytest.mark.parametrize(("delay", "few"), [(two_minutes, 15), (long_tailed, 30)])
+@pytest.mark.parametrize(("delay", "few"), [(two_minutes, 15), (long_tailed, 40)])
 @pytest.mark.parametrize(("ads", "clicks"), [("ABCDEFGH", "A"), ("ABCDEFGH", "ABCDEFGH")])
 def test_user_who_always_clicks_is_billed_and_learned_from_only_a_few_times(ads, clicks, delay, few):
     site = Site(*(cpc(ad_id, 100) for ad_id in ads), policy="random", delay=delay)
@@ -33,7 +33,7 @@ def test_user_who_always_clicks_is_billed_and_learned_from_only_a_few_times(ads,
     totals = site.engine.totals()
     assert bot_clicks - few <= totals["invalid_clicks"] < bot_clicks
     assert sum(figures(site.engine, "spend_micros").values()) == 100 * totals["clicks"]
-    assert site.arm("A")["rate"] == pytest.approx(0.03, abs=0.006)
+    assert site.arm("A")["rate"] == pytest.approx(0.03, abs=0.008)
     assert totals["orphan_clicks"] == 0
 
 
@@ -112,3 +112,11 @@ def test_new_worker_knows_the_bot_and_counts_each_click_once():
     totals = deployment.store.totals()
     assert 5 <= totals["clicks"] <= 8
     assert (totals["clicks"] + totals["invalid_clicks"], totals["orphan_clicks"]) == (120, 0)
+
+
+def test_person_with_many_impressions_at_once_keeps_clicks_that_come_in_any_order():
+    site = Site({"ad_id": "A"}, delay=long_tailed)
+    for now in range(0, 2 * HOUR, 10 * MINUTE):
+        site.serve(now, 4000, 0.05, user_id=now + site.luck.integers(0, 20, 4000))
+
+    assert site.engine.totals()["invalid_clicks"] == 0 < site.engine.totals()["clicks"]

@@ -65,7 +65,7 @@ def checkpoint(shards, shown=10, time=1000, horizon=0, evidence=None, ad_ids=Non
     segments = [(shard, time, f"segment {time}".encode()) for shard in shards]
     evidence, ad_ids = evidence or ledger.save(), ad_ids or {int(key[0]): AD}
     changes = Changes(
-        evidence, ad_ids, {"requests": shown}, b"state", lambda: segments, horizon, {}, lease_claim, False
+        evidence, ad_ids, {"requests": shown}, b"state", lambda: segments, horizon, {}, None, lease_claim, False
     )
     positions = [ShardCheckpoint(shard, b"position", shown, 0) for shard in shards]
     return replace(Checkpoint(uuid4().hex, time, positions, changes, {}, {}, None), **fields)

@@ -12,7 +12,7 @@ from stream_bandit.columns.hashing import MISSING, mix
 from stream_bandit.columns.kernel import Array, kernel
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.join.delay import DelayCurve
-from stream_bandit.engine.join.impressions import CLICKED, INVALID, LEVELS, OpenImpressions
+from stream_bandit.engine.join.impressions import CLICKED, INVALID, LEVELS, STEPS, OpenImpressions
 from stream_bandit.engine.state import State
 from stream_bandit.evidence import CLICKS, TRIES, Ledger, cell_keys
 
@@ -100,20 +100,25 @@ def _add_click(entry: np.void, number: int, shown_at: int, only_if_new: bool) ->
 
 
 @kernel
-def _count_clicks(table: Array, clicks: tuple[Array, Array, Array, Array], only_if_new: bool) -> Array:
-    """Return [clicks, 2, 4]: for all ads and for its own, the clicks, their span, and the ages of its two ends."""
-    viewers, ad_keys, shown_at, clicked_at = clicks
-    counts = np.zeros((len(viewers), 2, 4))
+def _count_clicks(table: Array, clicks: tuple[Array, Array, Array], only_if_new: bool) -> Array:
+    """Count these clicks, and return [clicks, 2, 5]: five figures for all of the user's ads, and five for this one.
+
+    The first is this click's number. Then come the clicks, their span and the times of its two ends, after all these.
+    """
+    viewers, ad_keys, shown_at = clicks
+    counts, places = np.zeros((len(viewers), 2, 5)), np.full((len(viewers), 2), -1)
     for row in range(len(viewers)):
         if viewers[row]:
             for scope, ad_key in enumerate((np.uint64(MISSING), ad_keys[row])):
-                entry = table[_entry_of(table, viewers[row] >> np.uint64(32), ad_key)]
+                places[row, scope] = _entry_of(table, viewers[row] >> np.uint64(32), ad_key)
                 number = int(np.int64(viewers[row] >> np.uint64(16 - 16 * scope))) & 0xFFFF
-                _add_click(entry, number, (shown_at[row] // 1000) & 0xFFFFFFFF, only_if_new)
-                now = (clicked_at[row] // 1000 + 1) & 0xFFFFFFFF
-                counts[row, scope, 0], counts[row, scope, 1] = entry["clicks"], entry["span"]
-                counts[row, scope, 2] = 1000 * (now - np.int64(entry["first_at"]))
-                counts[row, scope, 3] = 1000 * (now - np.int64(entry["last_at"]))
+                _add_click(table[places[row, scope]], number, (shown_at[row] // 1000) & 0xFFFFFFFF, only_if_new)
+                counts[row, scope, 0] = table[places[row, scope]]["clicks"]
+    for row in range(len(viewers)):
+        for scope in range(2 if viewers[row] else 0):
+            entry = table[places[row, scope]]
+            counts[row, scope, 1], counts[row, scope, 2] = entry["clicks"], entry["span"]
+            counts[row, scope, 3], counts[row, scope, 4] = 1000.0 * entry["first_at"], 1000.0 * entry["last_at"]
     return counts
 
 
@@ -127,6 +132,7 @@ class ClickFilter:
     ) -> None:
         """A user may have `factor` times the usual odds of clicking. 0 turns the filter off."""
         self._factor, self._table = factor, np.zeros(0, _ENTRY)
+        self._swept_on = 0  # The day of the last sweep.
         self._impressions, self._delays, self._catalog, self._ledger = impressions, delays, catalog, ledger
 
     def number(self, users: Array, ads: Array, times: Array) -> Array:
@@ -135,38 +141,49 @@ class ClickFilter:
             return np.zeros(len(users), np.uint64)
         return _number(self._entries(), users, self._catalog.index.keys[ads], times)
 
-    def are_invalid(self, rows: Array, clicked_at: Array) -> Array:
-        """Count a new click on each of these open impressions, and return which of them are invalid."""
+    def are_invalid(self, rows: Array, now: int) -> Array:
+        """Count a new click on each of these open impressions, and return which are invalid.
+
+        No click that has been counted so far happened after `now`.
+        """
         is_invalid = np.zeros(len(rows), bool)
         if self._factor and np.count_nonzero(self._impressions["viewer"][rows]):
             order = np.argsort(rows)
-            counts = self._count(rows[order], clicked_at[order], only_if_new=False)
+            counts = self._count(rows[order], only_if_new=False)
             if len(judged := np.flatnonzero(counts[:, :, 0].max(axis=1) > _FREE_CLICKS)):
-                is_invalid[order[judged]] = self._is_too_often(counts[judged], self._usual_rates(rows[order[judged]]))
+                usual_rates = self._usual_rates(rows[order[judged]])
+                is_invalid[order[judged]] = self._is_too_often(counts[judged], usual_rates, now)
         return is_invalid
 
     def recall(self, first: int) -> None:
         """Count the clicks that the impressions from this row on were stored with, unless they were counted here."""
         rows = first + np.flatnonzero(self._impressions["flags"][first:] & (CLICKED | INVALID))
         if self._factor and np.count_nonzero(self._impressions["viewer"][rows]):
-            self._count(rows, self._impressions["time"][rows], only_if_new=True)
+            self._count(rows, only_if_new=True)
+
+    def expire(self, now: int) -> None:
+        """Once a day, free the entries that have not been used for a day."""
+        if (day := now // 1000 // _DAY_S) != self._swept_on:
+            self._swept_on, last_at = day, self._table["last_at"]
+            self._table[(last_at > 0) & (last_at < now // 1000 - _DAY_S)] = 0
 
     def save(self, changes_only: bool) -> State:
-        if not len(used := np.flatnonzero(self._table["tag"])):
-            return {}
-        return {"at": used.astype(np.uint32), "entries": self._table[used].view(np.uint32)}
+        used = np.flatnonzero(self._table["tag"])
+        return {"swept_on": self._swept_on, "at": used.astype(np.uint32), "entries": self._table[used].view(np.uint32)}
 
     def load(self, state: State) -> None:
-        self._entries()[state["at"]] = state["entries"].view(_ENTRY)
+        self._swept_on = state["swept_on"]
+        if len(state["at"]):
+            self._entries()[state["at"]] = state["entries"].view(_ENTRY)
 
     def _entries(self) -> Array:
         if not len(self._table):
             self._table = np.zeros(_ENTRIES, _ENTRY)
         return self._table
 
-    def _count(self, rows: Array, clicked_at: Array, only_if_new: bool) -> Array:
+    def _count(self, rows: Array, only_if_new: bool) -> Array:
         table = self._impressions
-        clicks = table["viewer"][rows], self._catalog.index.keys[table["ad"][rows]], table["time"][rows], clicked_at
+        clicks = table["viewer"][rows], self._catalog.index.keys[table["ad"][rows]], table["time"][rows]
         return _count_clicks(self._entries(), clicks, only_if_new)
 
     def _usual_rates(self, rows: Array) -> Array:
@@ -178,17 +195,17 @@ class ClickFilter:
         rates: Array = np.maximum((own[:, CLICKS] + overall * _PRIOR_TRIES) / (own[:, TRIES] + _PRIOR_TRIES), overall)
         return rates
 
-    def _is_too_often(self, counts: Array, usual_rates: Array) -> Array:
-        clicks, span, oldest, newest = np.moveaxis(counts, -1, 0)
+    def _is_too_often(self, counts: Array, usual_rates: Array, now: int) -> Array:
+        number, clicks, span, first_at, last_at = np.moveaxis(counts, -1, 0)
         if self._delays.is_known:
             # An impression counts only for the share of its clicks that could have come yet.
-            ages = [newest + (oldest - newest) * part for part in (1 / 6, 1 / 2, 5 / 6)]
-            span = span * np.interp(ages, self._delays.ages, LEVELS).mean(axis=0).clip(_LEAST_EXPOSURE)
+            ages = [now - last_at + (last_at - first_at) * part for part in (1 / 6, 1 / 2, 5 / 6)]
+            span = span * np.interp(ages, self._delays.ages, LEVELS - STEPS / 2).mean(axis=0).clip(_LEAST_EXPOSURE)
         span, usual = np.maximum(span, clicks).clip(1), usual_rates.clip(1e-6, 0.99)[:, None]
         odds, rate = self._factor * usual.clip(_LEAST_USUAL) / (1 - usual), clicks / span
         limit = np.minimum(odds / (1 + odds), (3 + usual) / 4)
         evidence = clicks * np.log(rate.clip(1e-9) / limit) + (span - clicks) * np.log((1 - rate + 1e-9) / (1 - limit))
-        too_often = (clicks > _FREE_CLICKS) & (rate > limit) & (evidence > _EVIDENCE)
-        too_many = (clicks > _MANY_CLICKS) & (rate > max(2, self._factor * _MANY_FACTOR) * usual)
+        too_often = (number > _FREE_CLICKS) & (rate > limit) & (evidence > _EVIDENCE)
+        too_many = (number > _MANY_CLICKS) & (rate > max(2, self._factor * _MANY_FACTOR) * usual)
         is_invalid: Array = (too_often | too_many).any(axis=1)
         return is_invalid

@@ -147,6 +147,7 @@ class Join:
         horizon = self._time.horizon
         for rows in (self.impressions, self._unsaved_impressions, self._unsaved_flags):
             rows.expire(horizon)
+        self.click_filter.expire(self._time.certain)
         self.gaps.forget_outages(horizon - _OUTAGE_MEMORY_MS)
 
     def start_outage(self, since: int) -> None:
@@ -219,7 +220,8 @@ class Join:
             counts[f"late_{kind.name}s"] += late
             counts[f"duplicate_{kind.name}s"] += repeated
         if kind.is_filtered and len(accepted):
-            is_invalid = self.click_filter.are_invalid(rows[accepted], events["time"][accepted])
+            now = max(int(events["time"][accepted].max()), self._time.watermark)
+            is_invalid = self.click_filter.are_invalid(rows[accepted], now)
             if np.count_nonzero(is_invalid):
                 self._reject(kind, rows[accepted[is_invalid]])
                 accepted = accepted[~is_invalid]

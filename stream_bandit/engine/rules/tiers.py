@@ -10,6 +10,7 @@ from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.rules.eligibility import NO_TIER, Eligibility, is_eligible
 from stream_bandit.engine.rules.targeting import Targeted
 
+_FEW_TIERS = 4  # So few are counted one at a time, which the processor does for many ads at once.
 _CLOSED = -2  # This stands in for the tier of an ad that is held back from every request.
 
 
@@ -24,9 +25,16 @@ def _update_counts(counts: Array, targeted: Targeted, old_tier: Array, new_tier:
                 counts[kind, tier] += change * table[kind, ad]
     for kind in range(unchanged, known):
         counts[kind] = 0
-        for ad in range(len(new_tier)):
-            if table[kind, ad] and new_tier[ad] != _CLOSED:
-                counts[kind, new_tier[ad]] += 1
+        if counts.shape[1] <= _FEW_TIERS:
+            for tier in range(counts.shape[1]):
+                count = np.int32(0)
+                for ad in range(len(new_tier)):
+                    count += np.int32(table[kind, ad] & (new_tier[ad] == tier))
+                counts[kind, tier] = count
+        else:
+            for ad in range(len(new_tier)):
+                if table[kind, ad] and new_tier[ad] != _CLOSED:
+                    counts[kind, new_tier[ad]] += 1
 
 
 @kernel
