@@ -61,11 +61,10 @@ def shortlists(eligibility: Eligibility, requests: Array, order: Array, shortlis
 
     The ads are all its eligible candidates or, if it has no list, its first `shortlist` eligible ads in `order`.
     """
-    e = eligibility
-    width = 1
+    e, tiers, width = eligibility, eligibility.tier, 1
     for row in requests:
-        listed = e.candidate_offsets[row + 1] - e.candidate_offsets[row]
-        width = max(width, min(len(order), listed if e.restricted[row] else shortlist))
+        given = e.candidate_offsets[row + 1] - e.candidate_offsets[row]
+        width = max(width, min(len(order), given if e.restricted[row] else shortlist))
     ads = np.zeros((len(requests), width), np.int32)
     count, eligible = np.zeros(len(requests), np.int64), np.zeros(len(requests), np.int64)
     used_by = np.full(len(order), -1, np.int32)
@@ -85,17 +84,21 @@ def shortlists(eligibility: Eligibility, requests: Array, order: Array, shortlis
             if ad >= 0 and allowed[ad] and e.tier[ad] == tier and used_by[ad] != group:
                 used_by[ad] = group
                 total -= 1
-        pool, most = order, min(total, shortlist)
+        taken, listed = 0, ads[group]
         if e.restricted[row]:
-            pool, most = e.candidates[e.candidate_offsets[row] : e.candidate_offsets[row + 1]], total
-        taken = 0
-        for ad in pool:
-            if taken == most:
-                break
-            if ad >= 0 and allowed[ad] and e.tier[ad] == tier and used_by[ad] != group:
-                used_by[ad] = group
-                ads[group, taken] = ad
-                taken += 1
+            for ad in e.candidates[e.candidate_offsets[row] : e.candidate_offsets[row + 1]]:
+                if ad >= 0 and allowed[ad] and e.tier[ad] == tier and used_by[ad] != group:
+                    used_by[ad], listed[taken] = group, ad
+                    taken += 1
+        else:
+            most = min(total, shortlist)
+            for at in range(len(order)):
+                if taken >= most:
+                    break
+                # Each ad is written in the next place, and keeps it only if it is eligible. A branch would be
+                # mispredicted, and unsigned indexes spare Numba the check for ones that count from the end.
+                listed[np.uint64(taken)] = own = np.uint32(order[at])
+                taken += allowed[own] & (tiers[own] == tier) & (used_by[own] != group)
         count[group], eligible[group] = taken, taken if e.restricted[row] else total
     return ads, count, eligible
 

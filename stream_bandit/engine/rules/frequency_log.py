@@ -9,7 +9,7 @@ from stream_bandit import limits
 from stream_bandit.columns.fifo import KeyedFifo, newest_in_chain, older_in_chain, take
 from stream_bandit.columns.hashing import MISSING, mix
 from stream_bandit.columns.kernel import Array, Arrays, kernel
-from stream_bandit.columns.key_index import bucket_of, group_equal
+from stream_bandit.columns.key_index import group_equal
 from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine.batches import NO_AD, DecisionRows, Requests
 from stream_bandit.engine.catalog.catalog import Catalog
@@ -24,34 +24,63 @@ _MOST_EXCLUDED = 8_000_000  # Requests times the ads that campaigns' and adverti
 
 
 @kernel
+def _rows_of(chains: tuple[Array, Array, Array, int], users: Array) -> tuple[Array, Array, Array]:
+    """Return the rows of these users as linked lists: each user's first place, each place's next, and its row.
+
+    All chains are walked a step at a time together, so that the processor fetches many rows at once.
+    """
+    heads, links, keys, dropped = chains
+    first, walkers, at_row = np.full(len(users), -1), np.arange(len(users)), np.empty(len(users), np.int64)
+    for at, user in enumerate(users):
+        at_row[at] = newest_in_chain(heads, dropped, len(keys), user)
+    following, rows, found, walking = np.empty(0, np.int64), np.empty(0, np.int64), 0, len(users)
+    while walking:
+        left = 0
+        for at in range(walking):
+            walkers[left], at_row[left] = walkers[at], at_row[at]
+            left += at_row[at] >= 0
+        walking = left
+        if found + walking > len(rows):
+            following = np.concatenate((following, np.empty(found + 2 * walking, np.int64)))
+            rows = np.concatenate((rows, np.empty(found + 2 * walking, np.int64)))
+        for at in range(walking):
+            row, walker = at_row[at], walkers[at]
+            is_own = keys[row] == users[walker]
+            following[found], rows[found] = first[walker], row
+            first[walker] += is_own * (found - first[walker])
+            found += is_own
+            at_row[at] = older_in_chain(links, row)
+    return first, following[:found], rows[:found]
+
+
+@kernel
 def _reached(
-    chains: tuple[Array, Array, Array, int],
+    lists: tuple[Array, Array],
     seen: tuple[Array, Array, Array],
-    caps: tuple[Array, Array, Array, Array, Array, Array],
-    users: Array,
+    caps: tuple[Array, Array, Array, Array],
     times: Array,
 ) -> tuple[Array, Array]:
-    heads, links, keys, dropped = chains
-    seen_owners, seen_times, count = seen
-    buckets, owner_keys, cap_offsets, most, window_s, holds_back = caps
-    offsets, held, counted = np.zeros(len(users) + 1, np.int64), [np.int32(0)][:0], np.empty(len(most), np.int32)
-    for at, user in enumerate(users):
-        row, distinct = newest_in_chain(heads, dropped, len(keys), user), 0
-        while row >= 0:
-            owner = buckets[bucket_of(buckets, owner_keys, seen_owners[row])] if keys[row] == user else -1
-            if owner >= 0 and holds_back[owner] >= 0:
+    first, following = lists
+    owners, seen_times, count = seen
+    cap_offsets, most, window_s, holds_back = caps
+    offsets, held, counted = np.zeros(len(first) + 1, np.int64), [np.int32(0)][:0], np.empty(len(most), np.int32)
+    for at, place in enumerate(first):
+        distinct = 0
+        while place >= 0:
+            owner = owners[place]
+            if holds_back[owner] >= 0:
                 for cap in range(cap_offsets[owner], cap_offsets[owner + 1]):
                     # Later impressions count too: a request that comes out of order falls into their windows.
-                    if abs(times[at] - seen_times[row]) < 1000 * window_s[cap]:
+                    if abs(times[at] - seen_times[place]) < 1000 * window_s[cap]:
                         if not count[cap]:
                             counted[distinct] = cap
                             distinct += 1
                         count[cap] += 1
                         if count[cap] == most[cap]:
                             held.append(holds_back[owner])
-            row = older_in_chain(links, row)
-        for place in range(distinct):
-            count[counted[place]] = 0
+            place = following[place]
+        for each in range(distinct):
+            count[counted[each]] = 0
         offsets[at + 1] = len(held)
     return offsets, np.array(held, np.int32)
 
@@ -109,9 +138,10 @@ class FrequencyLog:
         """Return for each request the ads and groups whose cap its user has reached, as `Caps` numbers them."""
         if len(self._zeros) < len(caps.cap):
             self._zeros = np.zeros(len(caps.cap), np.int64)
-        seen = self._rows["owner"], self._rows["time"], self._zeros
-        rules = *caps.index.table, caps.offsets, caps.cap, caps.window_s, caps.holds_back
-        return Ragged(*_reached(self._rows.chains(), seen, rules, requests.user, requests.time))
+        first, following, rows = _rows_of(self._rows.chains(), requests.user)
+        seen = caps.index.find(self._rows["owner"].take(rows)), self._rows["time"].take(rows), self._zeros
+        rules = caps.offsets, caps.cap, caps.window_s, caps.holds_back
+        return Ragged(*_reached((first, following), seen, rules, requests.time))
 
     def most_at_once(self, caps: Caps, requests: Requests) -> int:
         """Return for how many of the first requests the ads that caps hold back can be listed in bounded memory."""

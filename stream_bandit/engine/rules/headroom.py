@@ -83,6 +83,19 @@ def _accept(
     return is_accepted, count
 
 
+@kernel
+def _fewest_impressions(state: tuple[Array, ...]) -> float:
+    room, _, _, highest_cost, _, _, open_for = state
+    fewest = np.inf
+    for account in range(len(room)):
+        if open_for[account] == np.inf:
+            fewest = min(fewest, room[account, MOST_IMPRESSIONS], room[account, _GOAL_PACE])
+            for limit in (TOTAL, DAILY, _MONEY_PACE):
+                if highest_cost[account] > 0:
+                    fewest = min(fewest, room[account, limit] / highest_cost[account])
+    return fewest
+
+
 class Headroom:
     def __init__(self, budgets: Budgets, state: Arrays) -> None:
         """`state` is made by `fresh`, and is all that a snapshot needs."""
@@ -129,6 +142,10 @@ class Headroom:
         """Whether each account has had all the impressions that its goal's plan allows so far."""
         is_ahead: Array = self.state["room"][:, _GOAL_PACE] <= 0
         return is_ahead
+
+    def fewest_impressions(self) -> float:
+        """Return about how many impressions the fullest account that is not held back can still take."""
+        return _fewest_impressions(self._state)
 
     def is_stale(self, now: int, watermark: int, clicks: int) -> bool:
         accounts = len(self.taken)

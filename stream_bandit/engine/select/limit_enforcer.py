@@ -21,6 +21,7 @@ from stream_bandit.engine.rules.headroom import Headroom
 from stream_bandit.engine.rules.rulebook import HeldBack, Rulebook
 from stream_bandit.engine.select.selector import Selector
 
+_FIRST_ROUND = 512
 _LEAST_ROUND = 128  # At least this many requests are drawn at once after a limit has filled.
 
 
@@ -42,7 +43,11 @@ class LimitEnforcer:
         """Draw an ad for each request, and take it from the limits. All requests must lie in this hour."""
         headroom = self.headroom(requests, hour)
         decisions = self._selector.no_ads(len(requests), Reason.no_eligible_ad)
-        pending, size = np.arange(len(requests)), len(requests)
+        # Draws after a limit fills are wasted, so a batch starts small if one is nearly full.
+        pending, size = (
+            np.arange(len(requests)),
+            int(min(len(requests), _FIRST_ROUND + 2 * headroom.fewest_impressions())),
+        )
         while len(pending):
             rows = pending[:size]
             part = requests if len(rows) == len(requests) else requests.take(rows)
@@ -54,7 +59,7 @@ class LimitEnforcer:
                 return accepted
             decisions.put(rows[accepted.request], accepted)
             pending = np.concatenate([np.delete(rows, accepted.request), pending[len(rows) :]])
-            size = max(_LEAST_ROUND, 2 * len(accepted.ad))
+            size = max(_LEAST_ROUND, 2 * len(accepted.ad), int(min(len(pending), headroom.fewest_impressions())))
         return decisions
 
     def headroom(self, requests: Requests, hour: Hour) -> Headroom:
