@@ -118,6 +118,13 @@ class Log:
     totals: dict[str, int] | None = None  # All impressions and clicks in the topics, open windows included.
 
 
+def click_times(block: pa.RecordBatch) -> Array:
+    """Return when each row was clicked, or NEVER. Clicks are few, so this is quicker than filling the nulls."""
+    column, times = block["click_time"], np.full(len(block), NEVER)
+    times[column.is_valid().to_numpy(zero_copy_only=False)] = column.drop_null().to_numpy()
+    return times
+
+
 def count_values(column: pa.Array) -> dict[str, int]:
     """Return how often each value occurs, leaving out nulls."""
     values, counts = pc.value_counts(column.drop_null()).flatten()

@@ -80,7 +80,8 @@ class TimeColumns:
         # A cast that fails is slow, so the first value says which one to try.
         first = str(column.drop_null()[0])
         with suppress(pa.ArrowException, ValueError):
-            if first.isdigit() and not in_digits:
+            # pandas holds whole numbers as floats once a column has gaps.
+            if (first.removesuffix(".0") if pa.types.is_floating(column.type) else first).isdigit() and not in_digits:
                 return _since_epoch(column.cast(pa.int64()))
             if re.match(r"\d{4}-", first):
                 zone = "UTC" if re.search(r":.*[Z+-]", first) else None
@@ -107,6 +108,9 @@ class TimeColumns:
 
 
 def _since_epoch(numbers: pa.Array) -> pa.Array:
+    least, most = micros_per_unit(np.array(list(pc.min_max(numbers).as_py().values())))
+    if least == most >= 1:  # Nearly every column is in one unit throughout.
+        return pc.multiply(numbers, pa.scalar(int(least)))
     whole = numbers.fill_null(0).to_numpy()
     micros = (whole * micros_per_unit(whole)).round().astype(np.int64)
     return pa.array(micros, mask=numbers.is_null().to_numpy(zero_copy_only=False))

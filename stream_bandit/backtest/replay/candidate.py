@@ -99,7 +99,7 @@ class Candidate:
         engine, rows = self._engine, len(step)
         choices = engine.choices_for(step)
         # The engine numbers only the active ads, so `logged` is in its numbers and `ad_index` maps them to the log's.
-        logged = np.where(step.ad < 0, -1, choices.ads.find(self._ads.keys[step.ad]))
+        logged = np.append(choices.ads.find(self._ads.keys), -1)[step.ad]
         ad_index = self._ads.find(choices.ads.keys)
         ads = [measure.of_ads(choices.ads.click_micros, choices.ads.impression_micros) for measure in payoffs]
         average = [float(payoff.at(np.array(overall)).sum()) / max(1, len(ad_index)) for payoff in ads]
@@ -109,7 +109,7 @@ class Candidate:
         expected, predicted = np.zeros((2, len(payoffs), rows))
         drawn = np.full(rows, -1)
         for block in choices.blocks:
-            at = block.requests
+            at = block.requests if len(block.requests) < rows else slice(None)
             chance[at] = choices.chances_of(block, logged[at])
             picks, drawn_chance[at], _ = choices.draw(block, self.rng)
             drawn[at], eligible[at] = ad_index[picks], block.eligible[block.group]

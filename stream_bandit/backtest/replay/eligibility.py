@@ -52,5 +52,5 @@ class Eligibility:
             example[block.group] = block.requests
             allowed = choices.are_eligible(example.repeat(len(watched)), np.tile(watched, len(example)))
             tables.append(allowed.reshape(len(example), len(watched)) * 1.0)
-        logged = np.where(step.ad < 0, -1, choices.ads.find(np.append(self._ads.keys, np.uint64(0))[step.ad]))
+        logged = np.append(choices.ads.find(self._ads.keys), -1)[step.ad]
         return EligibleAds(group, np.concatenate(tables), count, choices.are_eligible(rows, logged))

@@ -1,20 +1,21 @@
 """Cuts a log into steps: runs of rows that are decided at once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stream_bandit.backtest.log import NEVER, REQUEST_FIELDS, Log
+from stream_bandit.backtest.log import NEVER, REQUEST_FIELDS, Log, click_times
 from stream_bandit.columns.hashing import MISSING, id_keys, keys_and_sizes, keys_of, mix
 from stream_bandit.columns.kernel import Array
+from stream_bandit.columns.ragged import Ragged
 from stream_bandit.engine import Requests, requests_from
 
-_NEVER = pa.scalar(NEVER)  # Arrow would convert a plain number anew for every step.
 _SHORTEST, _LONGEST_FIRST = 4, 1024
-_STEP_GROWTH, _LESSON_GROWTH = 2, 50  # Each has at most the rows before it, divided by this.
+_STEP_GROWTH, _LESSON_GROWTH = 2, 50  # Each has about the rows before it, divided by this.
 _MOST_CELLS = 32_000_000  # This bounds rows times ads, where rules may give each row its own set of ads.
 
 
@@ -42,23 +43,28 @@ class Step:
         return clicked
 
     def lessons(self, log_rows: int) -> Iterator[slice]:
-        """Yield the runs of these rows that a policy decides before it learns again.
+        """Return the runs of these rows that a policy decides before it learns again.
 
         They grow along the log, as a policy that knows more changes less.
         """
-        start = 0
-        while start < len(self):
-            end = min(len(self), start + _length(log_rows, int(self.serial[start]), _LESSON_GROWTH))
-            yield slice(start, end)
-            start = end
+        count = max(1, round(len(self) / _length(log_rows, int(self.serial[0]), _LESSON_GROWTH)))
+        return starmap(slice, pairwise(len(self) * at // count for at in range(count + 1)))
 
     def part(self, rows: slice) -> "Step":
         """Return a step of only these rows."""
         if rows == slice(0, len(self)):
             return self
-        kinds = np.ndarray | pa.RecordBatch
-        columns: dict[str, Any] = {name: own[rows] for name, own in vars(self).items() if isinstance(own, kinds)}
-        return replace(self, requests=self.requests.take(np.arange(rows.start, rows.stop)), **columns)
+        return Step(**{name: _part(column, rows) for name, column in vars(self).items()})
+
+
+def _part(column: Any, rows: slice) -> Any:
+    """Return some consecutive rows of any of a step's fields, without copying them."""
+    if isinstance(column, Requests):
+        return Requests(**{name: _part(inner, rows) for name, inner in vars(column).items()})
+    if isinstance(column, Ragged):
+        offsets = column.offsets[rows.start : rows.stop + 1]
+        return Ragged(offsets - offsets[0] if offsets[0] else offsets, column.values[offsets[0] : offsets[-1]])
+    return column[rows] if isinstance(column, np.ndarray | pa.RecordBatch) else column
 
 
 def _length(log_rows: int, done: int, growth: int) -> int:
@@ -89,7 +95,7 @@ def _step(records: pa.RecordBatch, serial: Array, catalog_offset: int, log: Log)
         requests,
         log.catalog.ad_index.find(keys_of(records["ad_id"])),
         records["propensity"].to_numpy(zero_copy_only=False),
-        records["click_time"].fill_null(_NEVER).to_numpy(),
+        click_times(records),
         records["sample_weight"].to_numpy() if "sample_weight" in names else np.ones(len(records)),
         _users(records, requests.key) if log.clustered else None,
         outcomes,

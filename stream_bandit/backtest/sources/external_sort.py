@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -37,27 +38,37 @@ def in_blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     yield from rest
 
 
+class _Piece(NamedTuple):
+    """Some sorted rows in the temporary file. Columns that are null throughout are not stored."""
+
+    first: tuple[int, int]  # The time and order of its first row.
+    position: int
+    size: int
+    schema: pa.Schema
+
+
 class ExternalSort:
     """Takes batches with the int64 columns `time` and `order`, and gives them back sorted by those two."""
 
     def __init__(self, path: Path, batches: Iterable[pa.RecordBatch]) -> None:
         self._path = path
-        self._starts: list[tuple[int, int]] = []
+        self._pieces: list[_Piece] = []
+        self._nulls: dict[str, pa.Array] = {}
         self.rows = 0
         self._in_order, last = True, (-(2**63), 0)  # Whether no two runs overlap, and where the latest one ends.
         with pa.OSFile(str(path), "wb") as file:
-            writer = None
             for run in self._runs(batches):
-                writer = writer or pa.ipc.new_file(file, run.schema)
+                self._nulls = self._nulls or {field.name: pa.nulls(BLOCK_ROWS, field.type) for field in run.schema}
+                run = run.select([at for at, column in enumerate(run.columns) if column.null_count < len(run)])
                 time, order = _keys(run)
                 self._in_order &= last <= (time[0], order[0])
                 last = int(time[-1]), int(order[-1])
-                for start in range(0, len(run), _PIECE_ROWS):
-                    writer.write_batch(run.slice(start, _PIECE_ROWS))
-                    self._starts.append((int(time[start]), int(order[start])))
+                length, schema = BLOCK_ROWS if self._in_order else _PIECE_ROWS, run.schema
+                for start in range(0, len(run), length):
+                    data = run.slice(start, length).serialize()
+                    self._pieces.append(_Piece((int(time[start]), int(order[start])), file.tell(), len(data), schema))
+                    file.write(data)
                 self.rows += len(run)
-            if writer:
-                writer.close()
 
     @staticmethod
     def _runs(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -66,33 +77,38 @@ class ExternalSort:
             waiting.append(batch)
             count += len(batch)
             if count >= _SORTED_AT_ONCE:
-                yield _sorted(waiting)
-                waiting, count = [], 0
+                # A run of whole blocks can be read back without copying. The rows left over join the next run.
+                rows, count = _sorted(waiting), count % BLOCK_ROWS
+                yield rows.slice(0, len(rows) - count)
+                waiting = [rows.slice(len(rows) - count)]
         if count:
             yield _sorted(waiting)
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         return in_blocks(self._merged() if self.rows else ())
 
+    def _read(self, file: pa.OSFile, piece: _Piece) -> pa.RecordBatch:
+        file.seek(piece.position)
+        stored = pa.ipc.read_record_batch(file.read_buffer(piece.size), piece.schema)
+        columns = {name: nulls.slice(0, len(stored)) for name, nulls in self._nulls.items()}
+        return pa.record_batch(columns | dict(zip(stored.schema.names, stored.columns, strict=True)))
+
     def _merged(self) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(str(self._path)) as file:
-            reader = pa.ipc.open_file(file)
             if self._in_order:
-                pieces, at_once = range(len(self._starts)), BLOCK_ROWS // _PIECE_ROWS
-                for start in pieces[::at_once]:
-                    yield pa.concat_batches([reader.get_batch(piece) for piece in pieces[start : start + at_once]])
+                yield from (self._read(file, piece) for piece in self._pieces)
                 return
             loaded: list[pa.RecordBatch] = []
             fresh = kept = 0
-            for piece in sorted(range(len(self._starts)), key=self._starts.__getitem__):
+            for piece in sorted(self._pieces, key=lambda piece: piece.first):
                 if fresh >= max(BLOCK_ROWS, kept):
                     # Pieces are read in order of their first rows, so all rows before this piece's first are loaded.
-                    rows, (next_time, next_order) = _sorted(loaded), self._starts[piece]
+                    rows, (next_time, next_order) = _sorted(loaded), piece.first
                     time, order = _keys(rows)
                     ready = int(np.count_nonzero((time < next_time) | ((time == next_time) & (order < next_order))))
                     yield rows.slice(0, ready)
                     loaded, fresh, kept = [rows.slice(ready)], 0, len(rows) - ready
-                loaded.append(reader.get_batch(piece))
+                loaded.append(self._read(file, piece))
                 fresh += len(loaded[-1])
             yield _sorted(loaded)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_bandit.backtest.log import NEVER
+from stream_bandit.backtest.log import NEVER, click_times
 from stream_bandit.backtest.sources.external_sort import ExternalSort, looked_up
 from stream_bandit.columns.hashing import id_keys, keys_and_sizes, keys_of, mix
 from stream_bandit.columns.kernel import Array
@@ -39,7 +39,7 @@ class Repeats:
             if batch["request_id"].null_count < len(batch):
                 request = id_keys(*keys_and_sizes(batch["request_id"]))
                 impression = mix(mix(request) ^ keys_of(batch["ad_id"])) ^ keys_of(batch["placement"])
-                others = (batch["time"], batch["click_time"].fill_null(NEVER), batch["serial"])
+                others = (batch["time"], click_times(batch), batch["serial"])
                 rows = np.column_stack([request.view(np.int64), impression.view(np.int64), *others])
                 self._buffer.append(rows if request.all() else rows[request != 0])
                 self.has_ids |= bool(request.any())

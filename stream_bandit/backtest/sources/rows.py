@@ -173,7 +173,8 @@ class RowReader:
             return serial * UNTIMED_STEP_MS, serial
         micros = self._time_columns.microseconds(chunk, self._name["time"])
         chunk.refuse(self._name["time"], cells.is_null(micros), "and other rows have a time.")
-        time, finer = np.divmod(micros.to_numpy(), 1000)
+        time = micros.to_numpy() // 1000
+        finer = micros.to_numpy() - 1000 * time
         self.latest = max(self.latest, int(time.max()))
         if not request_ids.null_count and (keys := id_keys(*keys_and_sizes(request_ids))).all():
             serial = (keys >> np.uint64(14)).astype(np.int64)
@@ -233,7 +234,8 @@ class RowReader:
         if not self.timed:
             chunk.refuse(name["click_time"], dated, f"but {name['time']} is empty.")
         self.delayed |= bool(dated.any())
-        delay = np.where(dated, micros.fill_null(0).to_numpy() // 1000 - time, 0)
+        delay = np.zeros(len(chunk), np.int64)
+        delay[dated] = micros.drop_null().to_numpy() // 1000 - time[dated]
         self.latest = max(self.latest, int((time + delay).max()))
         chunk.refuse(name["click_time"], delay < -self._window_ms, "which is long before the ad was shown.")
         late = delay > self._window_ms

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from stream_bandit.backtest.checks.arrivals import Arrivals
 from stream_bandit.backtest.checks.flights import FlightFinder
-from stream_bandit.backtest.log import NEVER
+from stream_bandit.backtest.log import NEVER, click_times
 from stream_bandit.columns.hashing import keys_of
 from stream_bandit.columns.kernel import Array
 from stream_bandit.columns.key_index import KeyIndex
@@ -70,7 +70,7 @@ class Survey:
         return self._click_runs == 2 and min(self.clicks, self.rows - self.clicks) >= 10
 
     def _add(self, block: pa.RecordBatch, time: Array, ad: Array) -> None:
-        click_time = block["click_time"].fill_null(NEVER).to_numpy()
+        click_time = click_times(block)
         weight = block["sample_weight"].to_numpy()
         clicked = click_time != NEVER
         self.clicks += int(np.count_nonzero(clicked))
