@@ -1,6 +1,6 @@
 """How often a backtest finds a difference in flawed logs that have none, and how often it finds a real one.
 
-python -m benchmarks.backtest.false_verdicts [RUNS [NAME...]]
+python -m benchmarks.backtest.false_verdicts [RUNS [power | LOG...]]
 
 Each run tries one policy, which is the hardest case: with more, every interval is widened.
 """
@@ -48,6 +48,7 @@ def power(runs):
 
 if __name__ == "__main__":
     count, names = int(sys.argv[1]) if sys.argv[1:] else 200, sys.argv[2:]
-    false_verdicts([getattr(flawed_logs, name) for name in names] or HANDLED + FAINT + WITHHELD, count)
-    if not names:
+    if names == ["power"]:
         power(count)
+    else:
+        false_verdicts([getattr(flawed_logs, name) for name in names] or HANDLED + FAINT + WITHHELD, count)
