@@ -43,8 +43,7 @@ def test_goal_is_delivered_evenly_at_its_own_price_against_any_bid(hours, step):
             site.restart()
 
     assert (site.arm("A")["impressions"], site.arm("A")["spend_micros"]) == (2400, 2400)
-    # Requests come in steps, so each hour leaves its last minutes to the final one.
-    assert site.hourly("A", hours)[:-1] == pytest.approx([2400 / hours] * (hours - 1), rel=0.07)
+    assert site.hourly("A", hours) == pytest.approx([2400 / hours] * hours, rel=0.1)
 
 
 def test_unpriced_goal_comes_before_paid_ads():
@@ -73,6 +72,33 @@ def test_goal_keeps_to_its_schedule():
     assert site.hourly("A", 48).reshape(2, 24)[:, 9:17] == pytest.approx(np.full((2, 8), 100), rel=0.07)
 
 
+@pytest.mark.parametrize("schedule", ["00:00-00:15", "00:20-01:15"])
+def test_goal_is_met_in_a_schedule_that_ends_within_a_half_hour(schedule):
+    site = Site(goal("A", 500, 3, schedule=[schedule]), RICH)
+    for now in range(0, 2 * HOUR, MINUTE):
+        site.serve(now, 100)
+
+    assert site.arm("A")["impressions"] == 500
+
+
+def test_campaign_is_paced_over_its_ads_own_flights():
+    late = goal("B", 1000, 6, campaign_id="c", starts_at=MIDNIGHT + 5 * HOUR)
+    site = Site(cpm("A", 1000, campaign_id="c", ends_at=MIDNIGHT + 2 * HOUR), late, RICH)
+    for now in range(0, 6 * HOUR, 2 * MINUTE):
+        site.serve(now, 15)
+
+    assert site.arm("A")["impressions"] + site.arm("B")["impressions"] == 1000
+
+
+@pytest.mark.parametrize(("step", "hours"), [(HOUR, 24), (15 * MINUTE, 3), (5 * MINUTE, 1.07)])
+def test_goal_is_met_when_requests_come_at_long_intervals(step, hours):
+    site = Site(cpm("A", 1000, impression_goal=1000, ends_at=MIDNIGHT + int(hours * HOUR)), RICH)
+    for now in range(0, int(hours * HOUR), step):
+        site.serve(now, 500)
+
+    assert site.arm("A")["impressions"] >= 990
+
+
 def test_narrow_goal_is_not_starved_by_one_that_bids_more_and_could_run_anywhere():
     site = Site(goal("narrow", 6000, 6, **GERMAN), goal("broad", 6000, 6, bid=9000), RICH)
     for now in range(0, 6 * HOUR, MINUTE):
@@ -81,13 +107,14 @@ def test_narrow_goal_is_not_starved_by_one_that_bids_more_and_could_run_anywhere
     assert site.arm("narrow")["impressions"] == site.arm("broad")["impressions"] == 6000
 
 
-def test_goal_counts_only_what_is_rendered():
-    site, shown = Site(goal("A", 3000, 2), RICH, renders=True), np.empty(0, int)
-    for now in range(0, 2 * HOUR + MINUTE, MINUTE):
-        site.engine.observe_renders(shown, MIDNIGHT + now - MINUTE + 2000)
-        shown = site.serve(now, 200)[0][site.luck.random(200) < 0.6]
+@pytest.mark.parametrize(("share", "steps_late", "within"), [(0.6, 0, 0.01), (0.15, 0, 0.02), (0.9, 1, 0.02)])
+def test_goal_counts_only_what_is_rendered(share, steps_late, within):
+    site, shown = Site(goal("A", 3000, 3), RICH, renders=True), [np.empty(0, int)] * (1 + steps_late)
+    for now in range(0, 3 * HOUR + 2 * MINUTE, MINUTE):
+        site.engine.observe_renders(shown.pop(0), MIDNIGHT + now - MINUTE + 2000)
+        shown.append(site.serve(now, 400)[0][site.luck.random(400) < share])
 
-    assert site.arm("A")["impressions"] == pytest.approx(3000, rel=0.01)
+    assert site.arm("A")["impressions"] == pytest.approx(3000, rel=within)
 
 
 @pytest.mark.parametrize(("impressions", "is_at_risk"), [(12_000, True), (8500, False)])

@@ -120,3 +120,12 @@ def test_person_with_many_impressions_at_once_keeps_clicks_that_come_in_any_orde
         site.serve(now, 4000, 0.05, user_id=now + site.luck.integers(0, 20, 4000))
 
     assert site.engine.totals()["invalid_clicks"] == 0 < site.engine.totals()["clicks"]
+
+
+def test_bot_that_was_there_from_the_start_does_not_set_the_usual_rate():
+    site = Site({"ad_id": "A"})
+    for now in range(0, 40 * MINUTE, 20_000):
+        is_bot = np.arange(200) < 60
+        site.serve(now, 200, np.where(is_bot, 0.3, 0.02), user_id=np.where(is_bot, -1, np.arange(200) + now))
+
+    assert site.engine.totals()["invalid_clicks"] > 1500

@@ -14,7 +14,7 @@ from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.join.delay import DelayCurve
 from stream_bandit.engine.join.impressions import CLICKED, INVALID, LEVELS, STEPS, OpenImpressions
 from stream_bandit.engine.state import State
-from stream_bandit.evidence import CLICKS, TRIES, Ledger, cell_keys
+from stream_bandit.evidence import CLICKS, EXPOSURE, TRIES, Ledger, cell_keys
 
 DEFAULT_FACTOR = 50.0
 _FREE_CLICKS = 5  # A user's first clicks of a day are always valid.
@@ -23,6 +23,7 @@ _MANY_CLICKS, _MANY_FACTOR = 200, 1 / 8  # Past so many clicks in a day, only th
 _LEAST_EXPOSURE = 0.03
 _LEAST_USUAL = 0.005  # Where clicks are rarer than this, the keenest people are further above the usual rate.
 _PRIOR_RATE, _PRIOR_TRIES = 0.02, 500  # The usual rate starts here, so that the first few clicks cannot set it.
+_LEAST_OTHERS, _LEAST_OTHERS_SHARE = 2000, 0.3  # With fewer impressions of other people, one id may stand for all.
 _DAY_S, _HOUR_S = 86_400, 3600
 
 # The table has a fixed size. A user, or a user with an ad, may take any of the _WAYS entries that its hash names.
@@ -122,6 +123,17 @@ def _count_clicks(table: Array, clicks: tuple[Array, Array, Array], only_if_new:
     return counts
 
 
+def _rate_of_others(sums: Array, counts: Array, prior: Array | float) -> Array:
+    """Return the click rate in the ledger's `sums`, without one user's `counts` if enough is left to go by."""
+    # This goes by exposure, or the user's own latest impressions would pass for other people's that got no click.
+    others = sums[..., EXPOSURE] - counts[:, 2]
+    has_others = others >= np.maximum(_LEAST_OTHERS, sums[..., TRIES] * _LEAST_OTHERS_SHARE)
+    clicks = (sums[..., CLICKS] - has_others * counts[:, 1]).clip(0)
+    tries = np.where(has_others, others, sums[..., TRIES]).clip(0)
+    rate: Array = (clicks + prior * _PRIOR_TRIES) / (tries + _PRIOR_TRIES)
+    return rate
+
+
 class ClickFilter:
     """A worker that takes over a shard starts from the clicks on that shard's open impressions."""
 
@@ -151,7 +163,7 @@ class ClickFilter:
             order = np.argsort(rows)
             counts = self._count(rows[order], only_if_new=False)
             if len(judged := np.flatnonzero(counts[:, :, 0].max(axis=1) > _FREE_CLICKS)):
-                usual_rates = self._usual_rates(rows[order[judged]])
+                usual_rates = self._usual_rates(rows[order[judged]], counts[judged])
                 is_invalid[order[judged]] = self._is_too_often(counts[judged], usual_rates, now)
         return is_invalid
 
@@ -186,13 +198,12 @@ class ClickFilter:
         clicks = table["viewer"][rows], self._catalog.index.keys[table["ad"][rows]], table["time"][rows]
         return _count_clicks(self._entries(), clicks, only_if_new)
 
-    def _usual_rates(self, rows: Array) -> Array:
-        """Return the click rate of all ads, or that of each impression's ad in its placement if it is higher."""
+    def _usual_rates(self, rows: Array, counts: Array) -> Array:
+        """Return other people's click rate on all ads, or on each impression's ad in its placement if higher."""
         _, ad_keys, _, features = self._impressions.describe(rows, self._catalog.index.keys)
-        own = self._ledger.context.get(cell_keys(ad_keys, features.values[features.offsets[:-1]])).clip(0)
-        total = self._ledger.lifetime_totals()[1].clip(0)
-        overall = (total[CLICKS] + _PRIOR_RATE * _PRIOR_TRIES) / (total[TRIES] + _PRIOR_TRIES)
-        rates: Array = np.maximum((own[:, CLICKS] + overall * _PRIOR_TRIES) / (own[:, TRIES] + _PRIOR_TRIES), overall)
+        cells = self._ledger.context.get(cell_keys(ad_keys, features.values[features.offsets[:-1]]))
+        overall = _rate_of_others(self._ledger.lifetime_totals()[1], counts[:, 0], _PRIOR_RATE)
+        rates: Array = np.maximum(_rate_of_others(cells, counts[:, 1], overall), overall)
         return rates
 
     def _is_too_often(self, counts: Array, usual_rates: Array, now: int) -> Array:

@@ -26,7 +26,7 @@ COLUMNS = {
     "ad": np.int32,
     "price": np.uint32,
     "rate": np.uint8,  # The click rate that was predicted for it, as a place in RATE_OF_CODE.
-    "viewer": np.uint64,  # From `ClickFilter.number`.
+    "viewer": np.uint64,  # Its user, and its place among that user's impressions. See `ClickFilter.number`.
     "propensity": np.float64,
     "flags": np.uint8,
     "feature_count": np.uint8,

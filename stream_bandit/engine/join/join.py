@@ -27,6 +27,7 @@ from stream_bandit.evidence import Ledger
 IsFirstDelivery: TypeAlias = Callable[[EventKind, Array, Array], Array]
 
 _RENDER_GRACE_MS = 60_000  # This long after its window, a decision with no render gives back what it reserved.
+_RENDER_PAUSE_MS = 60_000  # A tracker that reports in batches may send nothing for this long.
 _OUTAGE_MEMORY_MS = 86_400_000  # Past the horizon, for a shard that is taken over long after its checkpoint.
 _NO_CUTOFFS = np.full(len(LEVELS) + 1, BEFORE_TIME)
 
@@ -93,6 +94,7 @@ class Join:
         # An impression at or before a cutoff has reached that level of exposure, and the sinks have been told so.
         # The last cutoff is not a level: a decision at or before it has stopped waiting for its render.
         self._cutoffs = _NO_CUTOFFS
+        self._last_render_at = BEFORE_TIME  # The event time when one last found its impression.
         self._unsaved_impressions, self._unsaved_flags = UnsavedRows(takes_checkpoints), UnsavedRows(takes_checkpoints)
 
     def add_sinks(self, *sinks: OutcomeSink) -> None:
@@ -142,6 +144,13 @@ class Join:
         rows, exposure = self.impressions.exposure_changes(self._cutoffs[:-1], cutoffs[:-1])
         return Outcomes(OutcomeKind.AGED, self.impressions, rows, exposure=exposure)
 
+    def renders_have_stopped(self) -> bool:
+        """Return whether the newest decisions lie in a silence, and no render is arriving for older ones either."""
+        table = self.impressions
+        if not (table.uses_renders and len(table)) or self._time.now <= self._last_render_at + _RENDER_PAUSE_MS:
+            return False
+        return bool(renders.in_silence(table, np.arange(len(table) - 1, len(table)))[0])
+
     def expire(self) -> None:
         """Forget the impressions before the horizon. This renumbers the rows."""
         horizon = self._time.horizon
@@ -165,12 +174,13 @@ class Join:
         """The cutoffs and outages say what the sinks have been told of these impressions."""
         told = {"cutoffs": self._cutoffs, "outages": self.gaps.outages}
         if not changes_only:
-            return {**told, "impressions": Table([self.impressions.contents()])}
+            return {**told, "impressions": Table([self.impressions.contents()]), "last_render_at": self._last_render_at}
         rows = {"impressions": self._unsaved_impressions.take(), "flags": self._unsaved_flags.take()}
         return {**told, **rows, "handover": self._time.handover(self.impressions.newest)}
 
     def load(self, state: State) -> None:
         cutoffs, outages, horizon = state["cutoffs"], state["outages"], BEFORE_TIME
+        self._last_render_at = state.get("last_render_at", self._last_render_at)
         if not len(self.impressions):
             self._cutoffs, self.gaps.outages = cutoffs, outages
         if handover := state.get("handover"):
@@ -219,6 +229,8 @@ class Join:
             counts[f"mismatched_{kind.name}s"] += mismatched
             counts[f"late_{kind.name}s"] += late
             counts[f"duplicate_{kind.name}s"] += repeated
+        if kind is RENDER and len(accepted):
+            self._last_render_at = max(self._time.now, int(events["time"][accepted].min()))
         if kind.is_filtered and len(accepted):
             now = max(int(events["time"][accepted].max()), self._time.watermark)
             is_invalid = self.click_filter.are_invalid(rows[accepted], now)

@@ -43,9 +43,3 @@ def _in_silence(rows: Array, flags: Array, times: Array) -> Array:
 def in_silence(impressions: OpenImpressions, rows: Array) -> Array:
     """Return whether each of these rows, in rising order, lies in a long silence or in one that spans all rows."""
     return _in_silence(rows, impressions["flags"], impressions["time"])
-
-
-def have_stopped(impressions: OpenImpressions) -> bool:
-    """Return whether the newest decision lies in such a silence."""
-    newest = np.arange(len(impressions) - 1, len(impressions))
-    return impressions.uses_renders and len(impressions) > 0 and bool(in_silence(impressions, newest)[0])

@@ -9,7 +9,6 @@ import numpy as np
 from stream_bandit.columns.kernel import Array, Arrays
 from stream_bandit.engine.catalog.catalog import Catalog
 from stream_bandit.engine.event_time import EventTime
-from stream_bandit.engine.join import renders
 from stream_bandit.engine.join.join import Join
 from stream_bandit.engine.outcomes.accounts import DAILY, GOAL, PREDICTED_COST, RESERVED, RESERVED_COST, account_sums
 from stream_bandit.engine.outcomes.predictor import Predictor
@@ -144,7 +143,7 @@ class BudgetController:
             # No rate can be above 1.
             surprise = np.minimum(self.surprise.factors(budgets, sums), 1 / budgets.highest(rates, 1e-9))
         maturity = self._join.delays.maturity(self._time.watermark)
-        return Forecast(rates, surprise, maturity, renders.have_stopped(self._join.impressions))
+        return Forecast(rates, surprise, maturity, self._join.renders_have_stopped())
 
     def _pace(self, budgets: Budgets, usage: Usage, surprise: Array, hour: Hour, now: int) -> tuple[Array, Array]:
         """Return the money and the impressions that pacing allows each account, and the ads that are overdue."""

@@ -22,8 +22,8 @@ _MOST_OVERDUE = 64  # Only so many ads are put first, since each decision names 
 # A goal is judged once an even plan has asked for this many impressions, and for this share of those that are left.
 _LEAST_ASKED, _LEAST_ASKED_SHARE = 20, 0.02
 # The columns for each goal: when it was last on its plan and what it had delivered then; the same when it was last
-# looked at; the supply in between, and after; and its `Pace.left_to_half`.
-_SINCE, _DELIVERED_THEN, _SEEN_AT, _DELIVERED, _PAST_SUPPLY, _LATER_SUPPLY, _LEFT_TO_HALF = range(7)
+# looked at; the supply in between, and after; and its `Pace.short_of_half`.
+_SINCE, _DELIVERED_THEN, _SEEN_AT, _DELIVERED, _PAST_SUPPLY, _LATER_SUPPLY, _SHORT_OF_HALF = range(7)
 
 
 class Goals:
@@ -47,7 +47,7 @@ class Goals:
         seen, reached, last = supply.until(account, np.stack([state[:, _SEEN_AT], np.full(len(own), now), ends]))
         state[:, _PAST_SUPPLY] += reached - seen  # Times that go back and forth cancel out.
         state[:, _LATER_SUPPLY] = last - reached
-        state[:, _SEEN_AT], state[:, _DELIVERED], state[:, _LEFT_TO_HALF] = now, delivered, pace.left_to_half[own]
+        state[:, _SEEN_AT], state[:, _DELIVERED], state[:, _SHORT_OF_HALF] = now, delivered, pace.short_of_half[own]
         is_running = (budgets.starts[account] <= now) & (now < ends) & (delivered < goal) & (state[:, _SINCE] <= now)
         self._goals.sums[rows] = state
         self._set_on_plan(rows[is_new | ~is_running])
@@ -65,8 +65,8 @@ class Goals:
         rows = self._goals.index.find(budgets.keys[accounts])
         state, won = self._goals.sums[rows[rows >= 0]], won[accounts[rows >= 0]]
         # Early in an hour, luck alone can put an overdue goal ahead. In an hour with no allotment, all are.
-        was_on_time = (state[:, _SEEN_AT] - state[:, _SINCE] <= _OVERDUE_MS) & (state[:, _LEFT_TO_HALF] < np.inf)
-        self._set_on_plan(rows[rows >= 0][was_on_time | (won >= state[:, _LEFT_TO_HALF])])
+        was_on_time = (state[:, _SEEN_AT] - state[:, _SINCE] <= _OVERDUE_MS) & (state[:, _SHORT_OF_HALF] < np.inf)
+        self._set_on_plan(rows[rows >= 0][was_on_time | (won >= state[:, _SHORT_OF_HALF])])
 
     def at_risk(self, budgets: Budgets) -> list[dict[str, Any]]:
         """Return the goals that will be missed if they go on as they have, with a forecast for each."""

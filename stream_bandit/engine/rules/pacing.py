@@ -20,7 +20,7 @@ from stream_bandit.evidence import Tally
 _EVER, _DAY, _HOUR = range(3)  # The places of these periods in a Usage.
 # An ad is let in if it is behind where it should be at the first of these leads, and may then spend up to the
 # second. The gap keeps it from stopping in every batch.
-_LEADS_MS = np.array([[10_000], [70_000]])
+_LET_IN_MS, _RUN_TO_MS = 10_000, 70_000
 _LAST_LEAD_MS = 60_000  # The last hour runs this much further ahead, since what it leaves is never spent.
 # A flight gets no second day. So it counts on only this share of its later supply, and runs its last hour this fast.
 _RELIED_ON, _LAST_SPEED = 0.97, 1.15
@@ -31,7 +31,7 @@ _NEGLIGIBLE = 0.05  # An hour is the last if all later supply is less than this 
 _MOST_BEHIND = 0.03  # A shortfall above this share of an amount is spread over later hours, not made up at once.
 _FLIGHT_BEHIND = 0.25  # A flight makes up this share of an hour's allotment, if that is more.
 _FEW_CHARGES = 5
-_OF_HOUR, _SINCE, _USED = range(3)
+_HOUR_START = 0  # A new plan's columns are the start of its hour, its own start, and what had been used by then.
 
 
 class Pace(NamedTuple):
@@ -39,7 +39,7 @@ class Pace(NamedTuple):
 
     room: Array  # What all workers may take at once. It is 0 while the account is ahead of its plan.
     used: Array  # In the whole day or flight.
-    left_to_half: Array  # What it lacks of half this hour's allotment, or infinity if the hour has none.
+    short_of_half: Array  # What it lacks of half this hour's allotment, or infinity if the hour has none.
 
 
 class Pacing:
@@ -47,6 +47,7 @@ class Pacing:
 
     def __init__(self) -> None:
         self._replanned = Tally(3)  # The plans whose hour this worker planned again partway through.
+        self._times = np.zeros(3, np.int64)  # The last three different times that were paced at.
 
     def pace(self, budgets: Budgets, usage: Usage, unseen: Array, supply: Supply, now: int) -> Pace:
         """The usage is for all time, the day and the hour.
@@ -69,7 +70,7 @@ class Pacing:
         is_last = last - end <= _NEGLIGIBLE * (end - first).clip(0)
         doubtful = supply.until(account, ends, only_doubtful=True) * np.where(is_flight, _FLIGHT_DOUBT, _DAY_DOUBT)
         later = np.where(is_last, 0, (last - end - doubtful) * np.where(is_flight, _RELIED_ON, 1))
-        leads = np.vstack([np.zeros(len(account)), _LEADS_MS + _LAST_LEAD_MS * is_last])
+        leads = np.vstack([np.zeros(len(account)), self._leads_ms(now) + _LAST_LEAD_MS * is_last])
         reached, boost = supply.until(account, now + leads), supply.boost[supply.row_of_account[account]]
 
         def plan(start: Array, used_before: Array) -> tuple[Array, Array]:
@@ -78,7 +79,7 @@ class Pacing:
             allotted = (amount - (in_all - used) - used_before).clip(0) * _part(own, own + later)
             return allotted, _part((reached - start) * np.where(is_last & is_flight, _LAST_SPEED, 1), end - start)
 
-        if (self._replanned.sums[:, _OF_HOUR] != hour.start).any():
+        if (self._replanned.sums[:, _HOUR_START] != hour.start).any():
             self._replanned = Tally(3)
         _, since, used_before = self._replanned.get(keys).T
         allotted, due_share = plan(np.maximum(supply.until(account, since), first), used_before)
@@ -101,10 +102,19 @@ class Pacing:
         return Pace(room, in_all, np.where(allotted > 0, used_before + allotted / 2 - used, np.inf))
 
     def save(self, changes_only: bool) -> State:
-        return self._replanned.save()
+        return {**self._replanned.save(), "times": self._times}
 
     def load(self, state: State) -> None:
         self._replanned.add_rows(state["keys"], state["sums"])
+        self._times = state.get("times", self._times)
+
+    def _leads_ms(self, now: int) -> Array:
+        """Return the two leads. Where requests come at long intervals, an ad may take enough to last until the next."""
+        if now != self._times[-1]:
+            self._times = np.append(self._times[1:], now)
+        interval = np.diff(self._times).min() if self._times[0] else 0
+        further = max(0, int(interval) - _RUN_TO_MS)
+        return np.array([[_LET_IN_MS + further], [_RUN_TO_MS + further]])
 
 
 def _net_usage(usage: Usage) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """Forecasts the requests that each paced account could win, so that its plan follows them and not all traffic.
 
-An account's supply in a half hour is the traffic, times the part that its schedule covers, times its win share: the
-share of requests that it won at that time of recent days, while nothing held it back. So the win share takes in its
-audience, its frequency caps and its rivals' bids alike.
+An account's supply in a half hour is the traffic, times the part that its schedules and flights cover, times its
+win share: the share of requests that it won at that time of recent days, while nothing held it back. So the win share
+takes in its audience, its frequency caps and its rivals' bids alike.
 """
 
 from typing import NamedTuple
@@ -20,10 +20,10 @@ from stream_bandit.engine.rules.traffic import SLICES, Traffic, slice_of
 from stream_bandit.evidence import Ledger
 
 _OFFERED, _WON = range(2)  # The columns of WINS, whose keys are an account's plus the number of a slice.
-_SLICE_MS, _WEEK = DAY_MS // SLICES, 7 * SLICES
+_SLICE_MS, _WEEK_MS, _LONGEST_FLIGHT_MS = DAY_MS // SLICES, 7 * DAY_MS, 3650 * DAY_MS
 _DAY_WEIGHTS = np.array([4, 4, 2, 1]) / 4  # For today and the days before it.
 _ENOUGH_WINS = 100  # One day's slice weighs no more than if it had had this many.
-_NEAR = 4
+_NEAR = 4  # A slice's win share is averaged with those of so many slices on either side.
 _VARIATION = 0.1  # A win share varies by about this part of itself from one day to the next.
 # The present hour is planned for at least this part of the usual win share, in case the audience has moved.
 _LEAST_PRESENT = 0.2
@@ -34,22 +34,25 @@ class Supply(NamedTuple):
 
     hour: Hour
     row_of_account: Array
-    cumulative: Array  # [rows, 8 * SLICES + 1] From the day's start, in days of traffic. The last 7 days repeat.
+    edges: Array  # The times that cut today and the next week into periods: slices, and the present hour's minutes.
+    # These are [rows, edges + 1], in days of traffic from the day's start. The last column is for a week further on.
+    cumulative: Array
     doubtful: Array  # The part of that which rests on no more than a guess at a later slice's win share.
     boost: Array  # [rows] What the present hour's supply is multiplied by when it is given its allotment.
     measured: Array  # The accounts whose wins are counted. They have the first rows.
-    is_scheduled: Array  # [measured accounts, SLICES] Whether the whole of each slice of the day is in the schedule.
+    is_running: Array  # [measured accounts, periods] Whether the schedules and flights allow all of each period.
+
+    def period_at(self, times: Array | int) -> Array:
+        periods: Array = np.searchsorted(self.edges[1:], times, "right")
+        return periods
 
     def until(self, accounts: Array, times: Array, only_doubtful: bool = False) -> Array:
         """Return these accounts' supply from the day's start to these times. The two broadcast."""
-        hour, rows = self.hour, self.row_of_account[accounts]
-        cumulative = self.doubtful if only_doubtful else self.cumulative
-        today = (np.minimum(times, hour.day_end) - hour.day_start).clip(0) * (SLICES / (hour.day_end - hour.day_start))
-        weeks, later = np.divmod(np.clip(times - hour.day_end, 0, 3650 * DAY_MS) / _SLICE_MS, _WEEK)
-        whole = np.minimum(today + later, SLICES + _WEEK - 1).astype(np.int64)
-        before, after = cumulative[rows, whole], cumulative[rows, whole + 1]
-        weekly = cumulative[rows, -1] - cumulative[rows, SLICES]
-        supply: Array = before + (after - before) * (today + later - whole) + weeks * weekly
+        cumulative, rows = self.doubtful if only_doubtful else self.cumulative, self.row_of_account[accounts]
+        at = self.period_at(times := times.clip(self.edges[0], self.edges[0] + _LONGEST_FLIGHT_MS))
+        start, end = self.edges[at], np.append(self.edges[1:], self.edges[-1] + _WEEK_MS)[at]
+        before, after = cumulative[rows, at], cumulative[rows, at + 1]
+        supply: Array = before + (after - before) * (times - start) / (end - start)
         return supply
 
 
@@ -69,7 +72,7 @@ class SupplyForecaster:
         budgets, time = headroom.budgets, min(max(headroom.made_at, hour.start), hour.end - 1)
         supply, at = self.supply(budgets, hour), slice_of(time, hour)
         is_open = (headroom.offered > 0) & (budgets.starts <= time) & (time < budgets.ends)
-        if len(accounts := supply.measured[supply.is_scheduled[:, at] & is_open[supply.measured]]):
+        if len(accounts := supply.measured[supply.is_running[:, supply.period_at(time)] & is_open[supply.measured]]):
             counts = np.column_stack([headroom.offered[accounts], headroom.taken[accounts, 0]])
             WINS.tally(self._ledger, hour.day).add_rows(budgets.keys[accounts] + np.uint64(at), counts)
 
@@ -78,28 +81,46 @@ class SupplyForecaster:
         # Goals come first, and then the largest budgets.
         ranked = plans.account[np.lexsort((-plans.amount, plans.limit != GOAL))]
         measured = ranked[np.sort(np.unique(ranked, return_index=True)[1])][: limits.MAX_AUDIENCES]
-        is_restricted = budgets.highest(~np.isin(budgets.ad_indexes, rules.schedules.ads)) == 0
-        accounts = np.append(measured, np.setdiff1d(plans.account[is_restricted[plans.account]], measured))
+        starts, ends = rules.flights[budgets.ad_indexes].T
+        runs_throughout = starts <= np.maximum(budgets.starts, hour.start)[budgets.account]
+        runs_throughout &= (ends >= budgets.ends[budgets.account]) & ~np.isin(budgets.ad_indexes, rules.schedules.ads)
+        has_gaps = budgets.highest(runs_throughout) == 0
+        accounts = np.append(measured, np.setdiff1d(plans.account[has_gaps[plans.account]], measured))
         row_of_account = np.full(len(budgets.keys), len(accounts))
         row_of_account[accounts] = np.arange(len(accounts))
 
-        schedule = np.ones((len(accounts) + 1, SLICES + _WEEK))
-        if len(ads := np.flatnonzero((is_restricted & (row_of_account < len(accounts)))[budgets.account])):
-            today = np.linspace(hour.day_start, hour.day_end, SLICES + 1)
-            edges = np.append(today, hour.day_end + _SLICE_MS * np.arange(1, _WEEK + 1))
-            schedule[rows := row_of_account[budgets.account[ads]]] = 0
-            np.maximum.at(schedule, rows, rules.schedules.shares(budgets.ad_indexes[ads], edges))
+        today = np.linspace(hour.day_start, hour.day_end, SLICES + 1)
+        slice_edges = np.append(today, hour.day_end + _SLICE_MS * np.arange(1, 7 * SLICES + 1))
+        edges = np.union1d(slice_edges, np.arange(hour.start, hour.end, 60_000))
+        slices, lengths = np.searchsorted(slice_edges[1:], edges[:-1], "right"), np.diff(edges)
+        # The share of each period in which an account has an ad to serve, and the same for the weeks after them all.
+        running, running_later = np.ones((2, len(accounts) + 1, len(lengths)))
+        if len(ads := np.flatnonzero((has_gaps & (row_of_account < len(accounts)))[budgets.account])):
+            rows, scheduled = (
+                row_of_account[budgets.account[ads]],
+                rules.schedules.shares(budgets.ad_indexes[ads], edges),
+            )
+            running[rows] = running_later[rows] = 0
+            in_flight = np.diff(edges.clip(starts[ads, None], ends[ads, None])) / lengths
+            np.maximum.at(running, rows, scheduled * in_flight)
+            np.maximum.at(running_later, rows, scheduled * (ends[ads, None] > edges[-1]))
 
-        shares, doubt, boost = np.ones(schedule.shape), np.zeros(schedule.shape), np.ones(len(schedule))
-        is_targeted = budgets.highest(~np.isin(budgets.ad_indexes, rules.listing_ads))[measured] == 0
-        own = slice(len(measured))
-        shares[own], doubt[own], boost[own] = self._shares(budgets.keys[measured], is_targeted, hour)
-        supply = schedule * shares * np.tile(self._traffic.shares(hour), 8)
-        cumulative, doubtful = (np.pad(part.cumsum(axis=1), ((0, 0), (1, 0))) for part in (supply, supply * doubt))
-        return Supply(hour, row_of_account, cumulative, doubtful, boost, measured, schedule[own, :SLICES] == 1)
+        shares, doubt, boost = np.ones((len(running), SLICES)), np.zeros((len(running), SLICES)), np.ones(len(running))
+        is_targeted, own = budgets.highest(~np.isin(budgets.ad_indexes, rules.listing_ads)) == 0, slice(len(measured))
+        shares[own], doubt[own], boost[own] = self._shares(budgets.keys[measured], is_targeted[measured], hour)
+        winnable = (shares * self._traffic.shares(hour))[:, slices % SLICES] * (lengths / np.diff(slice_edges)[slices])
+
+        def summed(supply: Array) -> Array:
+            later_week = (supply * running_later)[:, slices >= SLICES].sum(axis=1)
+            return np.column_stack([np.zeros(len(supply)), supply * running, later_week]).cumsum(axis=1)
+
+        doubtful = winnable * doubt[:, slices % SLICES] * (edges[:-1] >= hour.end)
+        return Supply(
+            hour, row_of_account, edges, summed(winnable), summed(doubtful), boost, measured, running[own] == 1
+        )
 
     def _shares(self, keys: Array, is_targeted: Array, hour: Hour) -> tuple[Array, Array, Array]:
-        """Return these accounts' win shares for 8 days over their usual ones, how doubtful each is, and the boosts."""
+        """Return these accounts' win shares by slice over their usual ones, how doubtful each is, and the boosts."""
         slices, present = np.arange(SLICES), slice(slice_of(hour.start, hour), slice_of(hour.end - 1, hour) + 1)
         cells = keys[:, None] + slices.astype(np.uint64)
         counts = np.stack([WINS.get(self._ledger, hour.day - back, cells) for back in range(len(_DAY_WEIGHTS))])
@@ -107,14 +128,14 @@ class SupplyForecaster:
         shares, usual, is_known = win_shares(counts[..., _OFFERED], counts[..., _WON])
 
         # An account that wins every request has all traffic for its audience, unless it names one.
-        doubt = np.tile(np.maximum(is_targeted, 1 - usual)[:, None] * ~is_known, 8)
-        doubt[:, : present.stop] = 0
-        # If the hour just past went much better than the days before it said, this one may too.
+        doubt = np.maximum(is_targeted, 1 - usual)[:, None] * ~is_known
+        # If the hour just past went much better than the days before it said, this one may too. The shares already
+        # hold about half of that difference, so it is doubled.
         past = slice(max(present.start - 2, 0), present.start)
         offered, won = counts[0, :, past].sum(axis=1).T
         gain = 2 * (won / offered.clip(1) / usual - shares[:, past].sum(axis=1) / max(1, past.stop - past.start))
         boost = np.maximum(np.maximum(gain, _LEAST_PRESENT) / shares[:, present].mean(axis=1), 1)
-        return np.tile(shares, 8), doubt, boost
+        return shares, doubt, boost
 
 
 def win_shares(offered: Array, won: Array) -> tuple[Array, Array, Array]:
