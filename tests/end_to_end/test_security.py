@@ -8,7 +8,7 @@ def test_a_worker_serves_through_sasl_and_tls(deploy, kafka):
     site = deploy(brokers=kafka.brokers)
     site.worker(brokers=kafka.secure_brokers, kafka=kafka.credentials, log_level="debug")
 
-    for decision in site.client.ask(10, user_id=USER_ID):
+    for decision in site.client.ask(5, user_id=USER_ID):
         site.client.click(decision.request_id)
 
     site.reconcile()

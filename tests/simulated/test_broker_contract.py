@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient
 
 from stream_bandit.kafka.broker import BrokerUnavailable, Refusal, TopicMissing
 from stream_bandit.kafka.client import KafkaBroker
-from stream_bandit.kafka.topics import create_topics
+from stream_bandit.kafka.topics import create_topics, largest_batch_bytes
 from stream_bandit.settings import Settings
 from tests.services.kafka import configure_topic
 from tests.simulated.broker import Broker, Clock, Cluster
@@ -62,6 +62,7 @@ class Real:
 
     def limit_size(self, role, most):
         configure_topic(self.settings.brokers, self.settings.topic(role), {"max.message.bytes": most})
+        until(lambda: largest_batch_bytes(self.settings) == most)
 
     def compact(self, role):
         configure_topic(self.settings.brokers, self.settings.topic(role), {"cleanup.policy": "compact"})
@@ -135,9 +136,9 @@ def test_a_single_message_keeps_its_partition_headers_and_time(broker):
     assert messages.timestamps().tolist() == [time_ms]
 
 
-def test_a_refusal_in_the_middle_of_a_batch_is_reported_and_its_size_remembered(cluster, broker):
+def test_a_refusal_in_the_middle_of_a_batch_is_reported_and_its_size_remembered(cluster, request):
     cluster.limit_size("decisions", 200_000)
-    outcomes = []
+    broker, outcomes = request.getfixturevalue("broker"), []  # It sizes its batches by the limit when it connects.
     assert broker.refused_size() is None
 
     broker.send("decisions", [b"k"] * 3, [b"1", bytes(250_000), b"3"], np.array([0, 0, 0]), {0: outcomes.append})

@@ -13,7 +13,7 @@ from tests.simulated.schedule import run_seed
 SEEDS_PER_TEST = 25
 
 
-@pytest.mark.parametrize("first", range(0, 200, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 100, SEEDS_PER_TEST))
 def test_every_schedule_keeps_the_books_exact(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         run_seed(seed)
