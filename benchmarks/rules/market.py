@@ -15,7 +15,7 @@ GEOS, DEVICES = ["us", "de", "fr", "jp", "br"], ["phone", "desktop"]
 TOPICS = ["golf", "cars", "news", "food", "travel", "crime"]
 SCHEDULES = [["mon-fri 09:00-17:00"], ["22:30-01:15"], ["tue 06:00-12:00", "sat,sun"], ["00:20-23:40"]]
 
-BOT, BOT_SHARE, BOT_AD = "bot", 0.002, "drained"  # This user clicks that ad whenever it is shown.
+BOT, BOT_SHARE, BOT_AD = "bot", 0.02, "drained"  # This user clicks that ad whenever it is shown.
 JUMP_AT = DAY + 12 * HOUR  # The rate of the ad "jumps" rises tenfold so long after the start.
 SLEEPERS, SLEEPERS_SHARE, ASLEEP_FROM = "nz", 0.1, 14 * HOUR
 

@@ -99,6 +99,15 @@ def test_goal_is_met_when_requests_come_at_long_intervals(step, hours):
     assert site.arm("A")["impressions"] >= 990
 
 
+def test_goal_is_met_before_its_audience_sleeps_on_the_last_day():
+    site = Site(goal("A", 2000, 48, **GERMAN), RICH)
+    for now in range(0, DAY + 15 * HOUR, 5 * MINUTE):
+        is_awake = now % DAY < 14 * HOUR
+        site.serve(now, count := 100 if is_awake else 300, context=site.geos(count, 0.3 * is_awake))
+
+    assert site.arm("A")["impressions"] >= 1990
+
+
 def test_narrow_goal_is_not_starved_by_one_that_bids_more_and_could_run_anywhere():
     site = Site(goal("narrow", 6000, 6, **GERMAN), goal("broad", 6000, 6, bid=9000), RICH)
     for now in range(0, 6 * HOUR, MINUTE):

@@ -153,7 +153,10 @@ def win_shares(offered: Array, won: Array) -> tuple[Array, Array, Array]:
     is_known &= usual[:, None] > 0  # With no win at all, nothing says when one might come.
     usual = np.where(usual > 0, usual, 1)
     differences = is_known * (won / offered / usual[:, None] - 1)
-    noise = is_known * ((1 / usual[:, None] - 1).clip(0) / offered + _VARIATION**2)
+    # A slice with many requests and no win is sure to be low, so chance is judged by its own wins where they are fewer.
+    expected = offered * usual[:, None]
+    chance = (1 - usual[:, None]).clip(0) * np.minimum(expected, won + 2) / expected**2
+    noise = is_known * (chance + (_VARIATION * (1 + differences)) ** 2)
     spread = ((differences**2 - noise).sum(axis=1) / known).clip(1e-9)[:, None]
     # Each slice is first averaged with those near it that chance could have made equal to it.
     total, weight = np.zeros((2, *differences.shape))
@@ -161,4 +164,5 @@ def win_shares(offered: Array, won: Array) -> tuple[Array, Array, Array]:
         other, its_noise, is_other_known = (np.roll(part, shift, axis=1) for part in (differences, noise, is_known))
         alike = is_known * is_other_known * np.exp(-((differences - other) ** 2) / (2 * (noise + its_noise) + 1e-9))
         total, weight = total + alike * other, weight + alike
-    return 1 + total / weight.clip(1) * spread / (spread + noise), usual, is_known
+    shares = 1 + total / weight.clip(1) * spread / (spread + noise)
+    return shares.clip(1e-6), usual, is_known
