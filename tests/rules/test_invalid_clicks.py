@@ -129,3 +129,22 @@ def test_bot_that_was_there_from_the_start_does_not_set_the_usual_rate():
         site.serve(now, 200, np.where(is_bot, 0.3, 0.02), user_id=np.where(is_bot, -1, np.arange(200) + now))
 
     assert site.engine.totals()["invalid_clicks"] > 1500
+
+
+def test_slow_bot_is_remembered_through_crashes_that_outlast_its_impressions():
+    deployment = deployment_of(cpc("A", 100), shards=1, window_s=10)
+    for _ in range(10):
+        requests = [deployment.request(user_id="bot") for _ in range(3)]
+        deployment.run()
+        for request in requests:
+            deployment.click(request["request_id"])
+        deployment.run()
+        for _ in range(3):
+            deployment.clock.elapsed += 200_000
+            deployment.request()
+            deployment.run()
+        restart(deployment)
+
+    totals = deployment.store.totals()
+    assert totals["clicks"] <= 17
+    assert totals["clicks"] + totals["invalid_clicks"] == 30

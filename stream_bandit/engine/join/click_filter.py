@@ -4,6 +4,7 @@ Each impression is numbered among its user's, and among that user's of its ad. S
 lie between the user's first and latest clicked ones, however late it comes. docs/delivery.md states the rule.
 """
 
+from collections.abc import Collection
 from typing import Final
 
 import numpy as np
@@ -24,6 +25,7 @@ _LEAST_EXPOSURE = 0.03
 _LEAST_USUAL = 0.005  # Where clicks are rarer than this, the keenest people are further above the usual rate.
 _PRIOR_RATE, _PRIOR_TRIES = 0.02, 500  # The usual rate starts here, so that the first few clicks cannot set it.
 _LEAST_OTHERS, _LEAST_OTHERS_SHARE = 2000, 0.3  # With fewer impressions of other people, one id may stand for all.
+_SUSPECT_RATE, _MOST_SUSPECTS = 0.2, 4096
 _DAY_S, _HOUR_S = 86_400, 3600
 
 # The table has a fixed size. A user, or a user with an ad, may take any of the _WAYS entries that its hash names.
@@ -101,10 +103,11 @@ def _add_click(entry: np.void, number: int, shown_at: int, only_if_new: bool) ->
 
 
 @kernel
-def _count_clicks(table: Array, clicks: tuple[Array, Array, Array], only_if_new: bool) -> Array:
+def _count_clicks(table: Array, clicks: tuple[Array, Array, Array], only_if_new: bool) -> tuple[Array, Array]:
     """Count these clicks, and return [clicks, 2, 5]: five figures for all of the user's ads, and five for this one.
 
     The first is this click's number. Then come the clicks, their span and the times of its two ends, after all these.
+    Also returns where the two entries of each click are, or -1.
     """
     viewers, ad_keys, shown_at = clicks
     counts, places = np.zeros((len(viewers), 2, 5)), np.full((len(viewers), 2), -1)
@@ -120,7 +123,7 @@ def _count_clicks(table: Array, clicks: tuple[Array, Array, Array], only_if_new:
             entry = table[places[row, scope]]
             counts[row, scope, 1], counts[row, scope, 2] = entry["clicks"], entry["span"]
             counts[row, scope, 3], counts[row, scope, 4] = 1000.0 * entry["first_at"], 1000.0 * entry["last_at"]
-    return counts
+    return counts, places
 
 
 def _rate_of_others(sums: Array, counts: Array, prior: Array | float) -> Array:
@@ -135,15 +138,23 @@ def _rate_of_others(sums: Array, counts: Array, prior: Array | float) -> Array:
 
 
 class ClickFilter:
-    """A worker that takes over a shard starts from the clicks on that shard's open impressions."""
+    """A checkpoint holds only the suspects. A new owner adds the clicks on its shards' open impressions."""
 
-    scope: Final = "snapshot_only"
+    scope: Final = "per_shard"
 
     def __init__(
-        self, factor: float, impressions: OpenImpressions, delays: DelayCurve, catalog: Catalog, ledger: Ledger
+        self,
+        factor: float,
+        impressions: OpenImpressions,
+        delays: DelayCurve,
+        catalog: Catalog,
+        ledger: Ledger,
+        takes_checkpoints: bool,
     ) -> None:
         """A user may have `factor` times the usual odds of clicking. 0 turns the filter off."""
         self._factor, self._table = factor, np.zeros(0, _ENTRY)
+        self._takes_checkpoints = takes_checkpoints
+        self._repeaters: set[int] = set()  # The entries with several clicks, among which suspects are looked for.
         self._swept_on = 0  # The day of the last sweep.
         self._impressions, self._delays, self._catalog, self._ledger = impressions, delays, catalog, ledger
 
@@ -180,13 +191,32 @@ class ClickFilter:
             self._table[(last_at > 0) & (last_at < now // 1000 - _DAY_S)] = 0
 
     def save(self, changes_only: bool) -> State:
-        used = np.flatnonzero(self._table["tag"])
+        used = self._suspects() if changes_only else np.flatnonzero(self._table["tag"])
         return {"swept_on": self._swept_on, "at": used.astype(np.uint32), "entries": self._table[used].view(np.uint32)}
 
     def load(self, state: State) -> None:
         self._swept_on = state["swept_on"]
         if len(state["at"]):
-            self._entries()[state["at"]] = state["entries"].view(_ENTRY)
+            entries = state["entries"].view(_ENTRY)
+            is_news = entries["clicks"] >= self._entries()["clicks"][state["at"]]
+            self._table[state["at"][is_news]] = entries[is_news]
+            self._note_repeaters(state["at"])
+
+    def keep_shards(self, shards: Collection[int]) -> None:
+        """Entries do not say which shard they are of. Those of a lost one expire like any that are unused."""
+
+    def _note_repeaters(self, places: Array) -> None:
+        if self._takes_checkpoints:
+            self._repeaters.update(places[self._table["clicks"][places] > 1].tolist())
+
+    def _suspects(self) -> Array:
+        """Return the entries that have the most clicks, of those with a high rate. The rest are no longer followed."""
+        places = np.array(sorted(self._repeaters), np.int64)
+        clicks, span = self._table["clicks"][places].astype(np.int64), self._table["span"][places]
+        clicks *= (clicks > 1) & ((clicks >= _SUSPECT_RATE * span) | (clicks > _MANY_CLICKS // 2))
+        suspects: Array = places[np.argsort(-clicks, kind="stable")[: min(np.count_nonzero(clicks), _MOST_SUSPECTS)]]
+        self._repeaters = set(suspects.tolist())
+        return suspects
 
     def _entries(self) -> Array:
         if not len(self._table):
@@ -196,7 +226,9 @@ class ClickFilter:
     def _count(self, rows: Array, only_if_new: bool) -> Array:
         table = self._impressions
         clicks = table["viewer"][rows], self._catalog.index.keys[table["ad"][rows]], table["time"][rows]
-        return _count_clicks(self._entries(), clicks, only_if_new)
+        counts, places = _count_clicks(self._entries(), clicks, only_if_new)
+        self._note_repeaters(places[places >= 0])
+        return counts
 
     def _usual_rates(self, rows: Array, counts: Array) -> Array:
         """Return other people's click rate on all ads, or on each impression's ad in its placement if higher."""

@@ -85,7 +85,9 @@ class Join:
         self.impressions = OpenImpressions()
         self.pending = {kind: PendingEvents() for kind in EVENT_KINDS}
         self.delays = DelayCurve(time.window_ms, catalog)
-        self.click_filter = ClickFilter(invalid_click_factor, self.impressions, self.delays, catalog, ledger)
+        self.click_filter = ClickFilter(
+            invalid_click_factor, self.impressions, self.delays, catalog, ledger, takes_checkpoints
+        )
         self.gaps = Gaps()
         self._sinks: dict[OutcomeKind, list[OutcomeSink]] = {kind: [] for kind in OutcomeKind}
         self.add_sinks(self.delays)
