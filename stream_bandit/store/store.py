@@ -135,6 +135,7 @@ class Store:
             self._add_segments(connection, checkpoint)
             self._lock(connection)
             (log := EvidenceLog(connection, self._deployment)).require(seen.evidence)
+            # Settling and leasing both need the other workers' changes, which are read at most once.
             unseen = cache(partial(log.since, seen.evidence, checkpoint.token))
             if not self._fence(connection, seen, checkpoint.token):
                 self._write(connection, checkpoint)

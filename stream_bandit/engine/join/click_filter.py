@@ -1,7 +1,8 @@
 """Finds invalid clicks: those of a user who clicks far more often than people do, on one ad or on all.
 
-Each impression is numbered among its user's, and among that user's of its ad. So a click says how many impressions
-lie between the user's first and latest clicked ones, however late it comes. docs/delivery.md states the rule.
+Each impression is numbered twice: among all that its user was shown, and among that user's views of the same ad.
+So however late a click comes, it says how many impressions lie between the user's first and latest clicked ones.
+docs/delivery.md states the rule.
 """
 
 from collections.abc import Collection
@@ -21,11 +22,11 @@ DEFAULT_FACTOR = 50.0
 _FREE_CLICKS = 5  # A user's first clicks of a day are always valid.
 _EVIDENCE = np.log(100)  # The log likelihood ratio at which a rate counts as above the limit.
 _MANY_CLICKS, _MANY_FACTOR = 200, 1 / 8  # Past so many clicks in a day, only this part of the factor is allowed.
-_LEAST_EXPOSURE = 0.03
+_LEAST_EXPOSURE = 0.03  # Even the youngest impressions count for this much, which bounds the estimated rate.
 _LEAST_USUAL = 0.005  # Where clicks are rarer than this, the keenest people are further above the usual rate.
 _PRIOR_RATE, _PRIOR_TRIES = 0.02, 500  # The usual rate starts here, so that the first few clicks cannot set it.
 _LEAST_OTHERS, _LEAST_OTHERS_SHARE = 2000, 0.3  # With fewer impressions of other people, one id may stand for all.
-_SUSPECT_RATE, _MOST_SUSPECTS = 0.2, 4096
+_SUSPECT_RATE, _MOST_SUSPECTS = 0.2, 4096  # A checkpoint keeps up to so many entries with a click rate this high.
 _DAY_S, _HOUR_S = 86_400, 3600
 
 # The table has a fixed size. A user, or a user with an ad, may take any of the _WAYS entries that its hash names.
@@ -138,7 +139,10 @@ def _rate_of_others(sums: Array, counts: Array, prior: Array | float) -> Array:
 
 
 class ClickFilter:
-    """A checkpoint holds only the suspects. A new owner adds the clicks on its shards' open impressions."""
+    """Counts each user's impressions and clicks, and judges new clicks by them.
+
+    A checkpoint holds only the users who click most. A shard's new owner adds the clicks on its open impressions.
+    """
 
     scope: Final = "per_shard"
 

@@ -96,7 +96,7 @@ class Join:
         # An impression at or before a cutoff has reached that level of exposure, and the sinks have been told so.
         # The last cutoff is not a level: a decision at or before it has stopped waiting for its render.
         self._cutoffs = _NO_CUTOFFS
-        self._last_render_at = BEFORE_TIME  # The event time when one last found its impression.
+        self._last_render_at = BEFORE_TIME  # The event time when a render last matched its impression.
         self._unsaved_impressions, self._unsaved_flags = UnsavedRows(takes_checkpoints), UnsavedRows(takes_checkpoints)
 
     def add_sinks(self, *sinks: OutcomeSink) -> None:

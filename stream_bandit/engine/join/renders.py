@@ -13,6 +13,7 @@ from stream_bandit.engine.join.impressions import AWAITS_RENDER, CLICKED, RENDER
 _LEAST_DECISIONS = 60
 _LEAST_MS = 10_000
 _LEAST_LATEST, _LEAST_LATEST_MS = 5, 60_000  # A run that has not ended needs fewer decisions, if it has lasted.
+# Of these flags, an impression whose render was itself reported has only the second set.
 _FLAGS, _REPORTED = AWAITS_RENDER | RENDERED | CLICKED, AWAITS_RENDER | RENDERED
 
 

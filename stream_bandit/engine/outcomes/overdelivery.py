@@ -127,6 +127,7 @@ class BudgetCap:
         return Settlement(charges._replace(budgets=budgets), charges.billed_in(self._ledger))
 
     def follow_catalog(self) -> None:
+        """Take the catalog's present budgets. An account that has left it keeps its last while it can be charged."""
         catalog = self._catalog
         if self._catalog_version == catalog.version or not (catalog.with_rules or len(self._accounts)):
             return

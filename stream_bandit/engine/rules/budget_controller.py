@@ -136,7 +136,7 @@ class BudgetController:
         return rules.budgets if rules and len(rules.budgets.keys) else None
 
     def _forecast(self, budgets: Budgets, sums: Array) -> Forecast:
-        """`sums` are those of all time."""
+        """Return what to assume about the clicks and renders to come, given the accounts' all-time sums."""
         rates, surprise = np.zeros(len(budgets.account)), np.ones(len(budgets.keys))
         if budgets.has_cpc:
             rates = self._predictor.cautious_rates(budgets.ad_indexes) * (budgets.click_price > 0)

@@ -27,8 +27,8 @@ from stream_bandit.engine.outcomes.accounts import (
     lowest_limits,
 )
 
-# At least this share of decisions is expected to be rendered: before any has lapsed, and after. Until then, a lower
-# share more likely means that the renders are on their way.
+# The least share of decisions that is expected to be rendered, before any has lapsed and after. Before the first lapse,
+# a low share more likely means that the renders are on their way.
 _LEAST_RENDERED = 0.25, 0.02
 _MOST_AT_STAKE = 0.8  # Clicks to come are allowed this share of what is left, in case their rate is underestimated.
 _MOST_UNSPENT = 0.03  # A remainder above this share of a budget is spent, even if it is less than a click's price.
@@ -75,7 +75,7 @@ def safe_part(left: Array, click: Array) -> Array:
 
 
 def _never_rendered(reserved: Array, awaited: Array, decided: Array) -> Array:
-    """Return how much of what is awaited will not be rendered, if the share that is stays as it has been."""
+    """Return how much of what is awaited will not be rendered, if the rendered share stays as it has been."""
     least = np.where(decided[:, :1] > reserved[:, :1], _LEAST_RENDERED[1], _LEAST_RENDERED[0])
     share = ((reserved[:, :1] - awaited[:, :1] + 1) / (decided[:, :1] + 1)).clip(least, 1)
     never: Array = np.minimum((reserved - share * decided).clip(0), awaited.clip(0))

@@ -60,11 +60,12 @@ class Goals:
         return overdue
 
     def note_progress(self, budgets: Budgets, is_ahead: Array, won: Array) -> None:
-        """Note which accounts have caught up with their plans since `update`, and what each has won since."""
+        """Mark the goals that have caught up, given the impressions that each account has `won` since `update`."""
         accounts = np.flatnonzero(is_ahead & (budgets.goal < np.inf))
         rows = self._goals.index.find(budgets.keys[accounts])
         state, won = self._goals.sums[rows[rows >= 0]], won[accounts[rows >= 0]]
-        # Early in an hour, luck alone can put an overdue goal ahead. In an hour with no allotment, all are.
+        # Luck can put an overdue goal ahead early in an hour, so it must also have had half of the hour's allotment.
+        # An hour with no allotment says nothing, since every goal is then ahead.
         was_on_time = (state[:, _SEEN_AT] - state[:, _SINCE] <= _OVERDUE_MS) & (state[:, _SHORT_OF_HALF] < np.inf)
         self._set_on_plan(rows[rows >= 0][was_on_time | (won >= state[:, _SHORT_OF_HALF])])
 

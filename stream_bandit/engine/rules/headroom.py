@@ -124,7 +124,8 @@ class Headroom:
         accounts, reason = len(room), np.full(len(budgets.account), _OPEN, np.int8)
         for limit in (DAILY, TOTAL):
             reason[budgets.is_too_little(left, limit)] = limit
-        # However likely a click is, the last of a budget must not wait for more room than there will ever be.
+        # An ad is held back while its expected cost exceeds the room. Near a budget's end that could last for ever,
+        # so the cost is taken as at most half of what is left.
         most = np.where(budgets.click_price > 0, left[budgets.account, TOTAL:].min(axis=1).clip(1) / 2, np.inf)
         costs = {**costs, "price": np.minimum(costs["price"], most)}
         state = {"room": room, "reason": reason, "overdue": overdue, "made": np.array(made), **costs}

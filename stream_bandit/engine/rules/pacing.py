@@ -22,10 +22,11 @@ _EVER, _DAY, _HOUR = range(3)  # The places of these periods in a Usage.
 # second. The gap keeps it from stopping in every batch.
 _LET_IN_MS, _RUN_TO_MS = 10_000, 70_000
 _LAST_LEAD_MS = 60_000  # The last hour runs this much further ahead, since what it leaves is never spent.
-# A flight gets no second day. So it counts on only this share of its later supply, and runs its last hour this fast.
+# What a flight has not delivered by its end is lost. So it counts on only this share of its later supply, and runs its
+# last hour this fast.
 _RELIED_ON, _LAST_SPEED = 0.97, 1.15
-# So much of the doubtful supply is left out, so that a plan runs ahead until its audience is known. A flight can make
-# up tomorrow what it misses today.
+# So much of the doubtful supply is left out, so that a plan runs ahead until its audience is known. Less is left out
+# for a flight, since its later days can make up a shortfall.
 _DAY_DOUBT, _FLIGHT_DOUBT = 0.3, 0.1
 _NEGLIGIBLE = 0.05  # An hour is the last if all later supply is less than this part of its own.
 _MOST_BEHIND = 0.03  # A shortfall above this share of an amount is spread over later hours, not made up at once.
@@ -50,22 +51,21 @@ class Pacing:
         self._times = np.zeros(3, np.int64)  # The last three different times that were paced at.
 
     def pace(self, budgets: Budgets, usage: Usage, unseen: Array, supply: Supply, now: int) -> Pace:
-        """The usage is for all time, the day and the hour.
+        """Return where each plan stands, given the accounts' usage for all time, the day and the hour.
 
         `unseen` is [accounts, 2]: the impressions and money that other workers are thought to have added to it.
         """
         (account, limit, amount, ends), hour = budgets.plans, supply.hour
         is_goal, is_flight = limit == GOAL, limit != DAILY
+        # An account may have several plans, so each gets a key of its own.
         keys = budgets.keys[account] + (DAILY - limit).astype(np.uint64)
         click, charge = budgets.highest_click_price[account] * ~is_goal, budgets.highest_charge[account] * ~is_goal
         settled = np.where(is_goal[:, None], *(part[account] for part in _net_usage(usage)))
         coming = np.where(is_goal[:, None], unseen[account, :1], usage.coming[account] + unseen[account, 1:])
         used, in_all = (settled + coming)[:, _HOUR], np.where(is_flight, *(settled + coming).T[[_EVER, _DAY]])
 
-        starts, ends = (
-            np.maximum(budgets.starts[account], hour.start),
-            np.where(is_flight, ends, ends.clip(max=hour.day_end)),
-        )
+        starts = np.maximum(budgets.starts[account], hour.start)
+        ends = np.where(is_flight, ends, ends.clip(max=hour.day_end))
         first, end, last = supply.until(account, np.stack([starts, ends.clip(max=hour.end), ends]))
         is_last = last - end <= _NEGLIGIBLE * (end - first).clip(0)
         doubtful = supply.until(account, ends, only_doubtful=True) * np.where(is_flight, _FLIGHT_DOUBT, _DAY_DOUBT)

@@ -96,10 +96,8 @@ class SupplyForecaster:
         # The share of each period in which an account has an ad to serve, and the same for the weeks after them all.
         running, running_later = np.ones((2, len(accounts) + 1, len(lengths)))
         if len(ads := np.flatnonzero((has_gaps & (row_of_account < len(accounts)))[budgets.account])):
-            rows, scheduled = (
-                row_of_account[budgets.account[ads]],
-                rules.schedules.shares(budgets.ad_indexes[ads], edges),
-            )
+            rows = row_of_account[budgets.account[ads]]
+            scheduled = rules.schedules.shares(budgets.ad_indexes[ads], edges)
             running[rows] = running_later[rows] = 0
             in_flight = np.diff(edges.clip(starts[ads, None], ends[ads, None])) / lengths
             np.maximum.at(running, rows, scheduled * in_flight)
@@ -127,7 +125,7 @@ class SupplyForecaster:
         counts[0, :, present.start :] = 0
         shares, usual, is_known = win_shares(counts[..., _OFFERED], counts[..., _WON])
 
-        # An account that wins every request has all traffic for its audience, unless it names one.
+        # An account that wins every request has all traffic for its audience, unless it has targeting.
         doubt = np.maximum(is_targeted, 1 - usual)[:, None] * ~is_known
         # If the hour just past went much better than the days before it said, this one may too. The shares already
         # hold about half of that difference, so it is doubled.
